@@ -1,0 +1,67 @@
+"""Progress and remarks. They go to stderr, through the `nin` logger, so that a program can silence them."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("nin")
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, since a progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno > logging.WARNING or os.environ.get("RANK", "0") == "0":
+            print("warning: " * (record.levelno == logging.WARNING) + record.getMessage(), file=sys.stderr)
+
+
+log.addHandler(_Stderr())
+log.propagate = False
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """A bar over `total` images, with the rate and the time left. Off a terminal it is a line now and then."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+    console, first = Console(stderr=True), done
+    drawn = (console.is_terminal or console.is_jupyter) and os.environ.get("RANK", "0") == "0"
+    bar = Progress(
+        title,
+        BarColumn(),
+        TaskProgressColumn(),
+        "{task.description}",
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not (drawn and log.isEnabledFor(logging.INFO)),
+    )
+    task = bar.add_task("", total=total, completed=done)
+    started = said = time.monotonic()
+
+    def advance(images: int) -> None:
+        nonlocal done, said
+        done, now = done + images, time.monotonic()
+        rate = max(done - first, 1) / max(now - started, 1e-6)
+        status = f"{rate:,.0f} images/s, {clock((total - done) / rate)} left"
+        bar.update(task, completed=done, description=status)
+        if not drawn and now - said > _SECONDS_BETWEEN_LINES:
+            log.info(f"{title}: {done / total:.0%}, {status}")
+            said = now
+
+    with bar:
+        yield advance

@@ -1,0 +1,35 @@
+"""The errors that nin raises on purpose. Each message gives the cause and the remedy."""
+
+import difflib
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+
+class NinError(Exception):
+    exit_code = 1
+
+
+class InputError(NinError, ValueError):
+    """A path, file, name or option that nin cannot use."""
+
+    exit_code = 2
+
+
+class ImageError(InputError):
+    """One image that cannot be read."""
+
+
+class TrainingError(NinError, RuntimeError):
+    """A run that could not finish. Its last good checkpoint is kept."""
+
+
+def unknown(kind: str, name: str, known: Collection[str]) -> InputError:
+    close = difflib.get_close_matches(name, known, 1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return InputError(f"Unknown {kind} {name!r}.{guess} Choose from: {', '.join(known)}.")
+
+
+def some(items: Iterable[object], most: int = 6) -> str:
+    """The first few items, for a message."""
+    first = [str(item) for item in islice(items, most + 1)]
+    return ", ".join(first[:most]) + (", ..." if len(first) > most else "")

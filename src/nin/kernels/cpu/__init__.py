@@ -1,0 +1,1 @@
+"""Numba kernels for channels-last tensors on a CPU."""

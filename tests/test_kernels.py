@@ -1,0 +1,140 @@
+"""The fast paths against the plain modules."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from nin import kernels
+from nin.kernels import dispatch
+from nin.kernels.cpu import threads
+from nin.layers import MLPConv2d
+
+pytestmark = pytest.mark.skipif(not threads.AVAILABLE, reason="this PyTorch has no OpenMP entry point")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _at_any_size():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "MIN_VALUES", 1)
+        yield
+
+
+def outputs(function, module, x, upstream=None):
+    x = x.clone().requires_grad_()
+    y = function(x)
+    upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y) if upstream is None else upstream
+    return y, *torch.autograd.grad(y, [x, *(p for p in module.parameters() if p.requires_grad)], upstream)
+
+
+def assert_near(ours, reference, tolerance):
+    for a, b in zip(ours, reference, strict=True):
+        assert a.shape == b.shape
+        assert (a.double() - b.double()).norm() <= tolerance * (b.double().norm() + 1e-3)
+
+
+shapes = st.tuples(st.integers(1, 9), st.integers(1, 21), st.integers(1, 21))
+
+
+@given(shapes, st.sampled_from([3, 5]), st.sampled_from([8, 24]), st.sampled_from([8, 40]), st.booleans())
+def test_winograd(shape, window, inputs, width, bias):
+    torch.manual_seed(0)
+    conv, x = (
+        nn.Conv2d(inputs, width, window, padding=window // 2, bias=bias),
+        torch.randn(shape[0], inputs, *shape[1:]),
+    )
+    ours = outputs(lambda v: kernels.run([conv], v.contiguous(memory_format=torch.channels_last)), conv, x)
+    assert "ConvolutionBackward0" not in str(ours[0].grad_fn)
+    exact = copy.deepcopy(conv).double()
+    assert_near(ours, outputs(exact, exact, x.double()), 2e-5)
+
+
+@given(shapes, st.integers(1, 70), st.booleans(), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_norm_relu(shape, channels, training, dtype):
+    torch.manual_seed(0)
+    fused = nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU()).train(training)
+    for tensor in (fused[0].weight, fused[0].bias):
+        nn.init.normal_(tensor)
+    exact, x = copy.deepcopy(fused).double(), (torch.randn(shape[0] + 3, channels, *shape[1:]) + 2).to(dtype)
+    ours = outputs(lambda v: kernels.run(list(fused), v), fused, x)
+    assert ours[0].dtype == dtype
+    assert_near(ours, outputs(exact, exact, x.double()), 1e-4 if dtype == torch.float32 else 2e-2)
+    assert_near(fused.buffers(), exact.buffers(), 1e-5)
+
+
+def test_variance_survives_a_large_mean():
+    modules, x = [nn.BatchNorm2d(8), nn.ReLU()], torch.randn(16, 8, 32, 32) + 1000
+    assert_near([kernels.run(modules, x)], [nn.BatchNorm2d(8).double()(x.double()).relu()], 1e-3)
+
+
+def test_nan_is_not_swallowed():
+    x = torch.randn(4, 8, 4, 4)
+    x[0, 0, 0, 0] = torch.nan
+    assert kernels.run([nn.BatchNorm2d(8), nn.ReLU()], x)[:, 0].isnan().all()
+
+
+def test_dropout_is_fair_and_its_gradient_has_the_same_mask():
+    x = torch.ones(64, 16, 16, 16)
+    y, grad = outputs(lambda v: kernels.run([nn.Dropout(0.2)], v), nn.Identity(), x, x)
+    assert torch.equal(y, grad) and y.unique().tolist() == [0, 1.25]
+    dropped = (y == 0).float() - 0.2
+    assert dropped.mean().abs() < 0.004
+    for axis in range(4):
+        assert (dropped * dropped.roll(1, axis)).mean().abs() < 0.002
+    assert not torch.equal(y, kernels.run([nn.Dropout(0.2)], x))
+
+
+def test_dropout_masks_a_share_as_it_would_the_whole():
+    def dropped(x, first):
+        torch.manual_seed(0)
+        with kernels.batch_share(first):
+            return kernels.run([nn.Dropout()], x)
+
+    x = torch.randn(7, 3, 5, 5)
+    assert torch.equal(dropped(x, 0), torch.cat([dropped(x[:3], 0), dropped(x[3:], 3)]))
+
+
+@pytest.fixture
+def block():
+    torch.manual_seed(0)
+    return MLPConv2d(8, (16, 8), 3, norm=nn.BatchNorm2d, bias=False, pool=nn.MaxPool2d(2, ceil_mode=True))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_block_equals_its_plain_modules_and_keeps_the_memory_format(block, autocast):
+    x = torch.randn(5, 8, 9, 7)
+    with torch.autocast("cpu", enabled=autocast):
+        ours = outputs(block, block, x)
+        with kernels.plain_modules():
+            plain = outputs(block, block, x)
+    assert ours[0].is_contiguous() and ours[0].dtype == plain[0].dtype
+    assert_near(ours, plain, 0.1 if autocast else 1e-4)
+
+
+def test_second_derivatives(block):
+    def penalty(x):
+        return torch.autograd.grad(block(x).square().sum(), x, create_graph=True)[0]
+
+    x = torch.randn(3, 8, 6, 6)
+    ours = outputs(penalty, block, x)
+    with kernels.plain_modules():
+        assert_near(ours, outputs(penalty, block, x), 1e-3)
+
+
+def test_hooks_transforms_and_tracers_get_the_plain_modules(block):
+    x, seen = torch.randn(4, 8, 6, 6), []
+    expected = block.eval()(x)
+    torch.testing.assert_close(torch.vmap(block)(x[None])[0], expected)
+    torch.testing.assert_close(torch.compile(block, backend="eager", fullgraph=True)(x), expected)
+    block.norm1.register_forward_hook(lambda *call: seen.append(call[2].shape))
+    torch.testing.assert_close(block(x), expected)
+    assert seen == [(4, 16, 3, 3)]
+
+
+def test_spread_covers_the_range_and_passes_errors_on():
+    assert [i for share in threads.spread(lambda s: range(7)[s], 7) for i in share] == list(range(7))
+    with pytest.raises(ZeroDivisionError):
+        threads.spread(lambda s: 1 / 0, 4)
