@@ -1,0 +1,96 @@
+"""What a source holds, before any image is decoded. Every reader returns a `Listing`."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from natsort import natsorted
+
+SPLITS = ("train", "val", "test")
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "validate", "dev"),
+    "test": ("test", "testing"),
+}
+_CHUNK_BYTES = 1 << 24
+
+
+class File(NamedTuple):
+    name: str  # as it is shown to the user
+    stamp: str  # tells it from other files, and changes when its content does
+    read: Callable[[], bytes]
+
+
+class Skipped(NamedTuple):
+    path: str
+    reason: str
+
+
+class Sample(NamedTuple):
+    file: File
+    label: str
+    split: str = "train"
+    group: str = ""
+
+
+class Stack(NamedTuple):
+    """An array of images that is read a piece at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: Callable[[], Iterator[np.ndarray]]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Stack":
+        step = chunk_rows(array.shape, array.dtype)
+        return cls(array.shape, array.dtype, lambda: (array[i : i + step] for i in range(0, len(array), step)))
+
+
+@dataclass
+class Part:
+    """One split: either files, or stacks of count x height x width x channels."""
+
+    labels: np.ndarray
+    files: Sequence[File] = ()
+    stacks: Sequence[Stack] = ()
+    groups: Sequence[str] = ()  # "" for an image in no group
+
+
+@dataclass
+class Listing:
+    classes: tuple[str, ...]
+    parts: dict[str, Part]
+    name: str | None = None  # of the named set that this is a copy of
+    numbered: bool = False  # labels were numbers in the source, so the classes' order has a meaning
+    origin: str = ""  # the resolved path, or "" for arrays
+    skipped: list[Skipped] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], skipped: Iterable[Skipped] = ()) -> "Listing":
+        names = {label: unicodedata.normalize("NFC", printable(label)) for label in {s.label for s in samples}}
+        classes = tuple(natsorted(sorted(set(names.values()))))
+        number = {name: i for i, name in enumerate(classes)}
+        parts = {}
+        for split in SPLITS:
+            if chosen := [sample for sample in samples if sample.split == split]:
+                labels = np.array([number[names[sample.label]] for sample in chosen])
+                parts[split] = Part(labels, [s.file for s in chosen], groups=[s.group for s in chosen])
+        return cls(classes, parts, skipped=list(skipped))
+
+
+def chunk_rows(shape: Sequence[int], dtype: np.dtype) -> int:
+    return max(1, _CHUNK_BYTES // max(1, int(np.prod(shape[1:])) * dtype.itemsize))
+
+
+def split_named(name: str) -> str | None:
+    """The split that a folder, file or table cell stands for: `Valid`, `seg_train` and `test set` are all known."""
+    words = name.casefold().replace("-", " ").replace("_", " ").split()
+    words = [w for w in words if w not in ("set", "data", "dataset", "images", "split", "seg")]
+    return next((split for split, known in _SPLIT_WORDS.items() if len(words) == 1 and words[0] in known), None)
+
+
+def printable(name: str) -> str:
+    """A file name with any bytes that are not UTF-8 written as escapes."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

@@ -1,0 +1,212 @@
+"""The uint8 store: every image of a split decoded once, at the model's size, into one array.
+
+Files are decoded into the cache, and only those that changed are decoded again. A store too large for memory to
+hold is a memory-mapped file.
+"""
+
+import math
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from nin.console import progress
+from nin.data.decode import Size, decode
+from nin.data.depth import ValueRange, array_range, set_range, to_uint8
+from nin.data.listing import File, Stack
+from nin.errors import ImageError, InputError
+from nin.files import cache_folder, write_whole
+from nin.parallel import batched, mapped
+
+MEMORY_BYTES = 1 << 28  # arrays larger than this go to a mapped file
+SKETCH = 4  # a sketch is the image in grey at this many cells a side
+_LAYOUT = 1  # raise it when the decoder's output or the index changes
+_UNUSED_DAYS = 30
+
+FACTS = np.dtype(
+    [
+        ("key", "u8"),  # fingerprint of the file's bytes, or of the array as it was given
+        ("look", "u8"),  # fingerprint of the stored pixels
+        ("size", "i4", 2),  # of the upright original
+        ("extremes", "f8", 2),  # NaN for an image of 8 bits
+        ("colour", "?"),
+        ("sketch", "u1", SKETCH**2),
+    ]
+)
+
+
+class Store(NamedTuple):
+    pixels: np.ndarray  # a row for each image that could be read
+    facts: np.ndarray  # of FACTS, row by row
+    failures: dict[int, str]  # why the others could not, by their place in the list of files
+
+
+class _Index(msgspec.Struct):
+    file: str
+    value_range: ValueRange | None
+    stamps: bytes
+    facts: bytes
+    failures: dict[int, str]
+
+
+class AnyRange:
+    """For a first pass, which is only after the images' extremes."""
+
+
+def store_files(
+    files: Sequence[File], place: str, size: Size, value_range: ValueRange | type[AnyRange] | None
+) -> Store:
+    """`place` names the source and the split, whose entry in the cache this brings up to date."""
+    root = cache_folder("stores")
+    entry = root / xxhash.xxh3_64_hexdigest(os.fsencode(f"{_LAYOUT} {place} {size}"))
+    identities = (os.fsencode(file.stamp) for file in files)
+    stamps = np.fromiter(map(xxhash.xxh3_64_intdigest, identities), np.uint64, len(files))
+    with FileLock(entry.with_suffix(".lock")):
+        entry.mkdir(exist_ok=True)
+        entry.touch()
+        index, old = _open_entry(entry, size)
+        wanted = index.value_range if isinstance(value_range, type) else value_range
+        old_stamps = np.delete(np.frombuffer(index.stamps, np.uint64), list(old.failures))
+        usable = np.isnan(old.facts["extremes"][:, 0]) | (wanted == index.value_range)
+        if index.stamps == stamps.tobytes() and usable.all():
+            return old
+        _evict_unused(root)
+        rows = dict(zip(old_stamps[usable].tolist(), np.flatnonzero(usable).tolist(), strict=True))
+        target = entry / f"{secrets.token_hex(4)}.u8"  # a new name, since a running job may have the old file mapped
+        try:
+            facts, failures = _decode_into(target, files, [rows.get(s) for s in stamps.tolist()], old, size, wanted)
+            index = _Index(target.name, wanted, stamps.tobytes(), facts.tobytes(), failures)
+            write_whole(entry / "index", msgspec.msgpack.encode(index))
+        except BaseException:
+            target.unlink(missing_ok=True)
+            raise
+        for stale in set(entry.iterdir()) - {target, entry / "index"}:
+            stale.unlink()
+        return _open_entry(entry, size)[1]
+
+
+def _open_entry(entry: Path, size: Size) -> tuple[_Index, Store]:
+    """The cached store, or an empty one if it is absent or damaged."""
+    try:
+        index = msgspec.msgpack.decode((entry / "index").read_bytes(), type=_Index)
+        facts = np.frombuffer(index.facts, FACTS)
+        shape = (len(facts), *size, 3)
+        pixels = np.memmap(entry / index.file, np.uint8, "r", shape=shape) if len(facts) else np.empty(shape, np.uint8)
+        return index, Store(np.asarray(pixels), facts, index.failures)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return _Index("", None, b"", b"", {}), Store(np.empty((0, *size, 3), np.uint8), np.empty(0, FACTS), {})
+
+
+def _evict_unused(root: Path) -> None:
+    for entry in root.iterdir():
+        if entry.is_dir() and entry.stat().st_mtime < time.time() - _UNUSED_DAYS * 86400:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    if needed > shutil.disk_usage(folder).free:
+        raise InputError(
+            f"The decoded images need {needed / 2**30:,.1f} GiB in {folder}, which has less room. "
+            "Use a smaller size, or point NIN_CACHE at another disk."
+        )
+
+
+def _decode_into(
+    target: Path,
+    files: Sequence[File],
+    cached: list[int | None],
+    old: Store,
+    size: Size,
+    value_range: ValueRange | None,
+) -> tuple[np.ndarray, dict[int, str]]:
+    def one(i: int) -> tuple[np.ndarray, object] | str:
+        if (row := cached[i]) is not None:
+            return old.pixels[row], old.facts[row]
+        try:
+            content = files[i].read()
+            pixels, original, extremes = decode(content, size, value_range)
+        except ImageError as error:
+            return str(error)
+        key, look = xxhash.xxh3_64_intdigest(content), xxhash.xxh3_64_intdigest(pixels.data)
+        colour = bool((pixels[..., 1:] != pixels[..., :-1]).any())
+        sketch = decode(pixels[..., 1], (SKETCH, SKETCH), None, 1).pixels.ravel()
+        return pixels, (key, look, original, extremes or (np.nan, np.nan), colour, sketch)
+
+    _check_room(target.parent, len(files) * math.prod(size) * 3)
+    facts, failures = np.zeros(len(files), FACTS), {}
+    chunks = batched(range(len(files)), min(32, 1 + len(files) // 64))
+    with target.open("wb") as out, progress("Reading", len(files)) as advance:
+        for results in mapped(lambda chunk: [(i, one(i)) for i in chunk], chunks):
+            for i, result in results:
+                if isinstance(result, str):
+                    failures[i] = result
+                else:
+                    out.write(result[0].data)
+                    facts[i] = result[1]
+            advance(len(results))
+        out.flush()
+        os.fsync(out.fileno())
+    return np.delete(facts, list(failures)), failures
+
+
+def stack_extremes(stacks: Sequence[Stack]) -> ValueRange:
+    pairs = np.array([(chunk.min(), chunk.max()) for stack in stacks for chunk in stack.chunks()], float)
+    return float(pairs[:, 0].min()), float(pairs[:, 1].max())
+
+
+def stack_range(stacks: Sequence[Stack]) -> ValueRange | None:
+    """The set's rule, if its arrays have 16 bits."""
+    return set_range(stack_extremes(stacks)) if stacks and stacks[0].dtype == np.uint16 else None
+
+
+def store_stacks(stacks: Sequence[Stack], size: Size, value_range: ValueRange | None) -> Store:
+    count, channels = sum(stack.shape[0] for stack in stacks), stacks[0].shape[3]
+    shape, dtype = (count, *size, channels), stacks[0].dtype
+    if any(stack.shape[3] != channels for stack in stacks):
+        raise InputError("The arrays of one split differ in their number of channels.")
+    if dtype != np.uint8 and not (dtype == np.uint16 and value_range):
+        try:
+            value_range = array_range(dtype, stack_extremes(stacks))
+        except ImageError as error:
+            raise InputError(f"Cannot use the array of images: {error}.") from None
+    keys, sizes = [], np.repeat([stack.shape[1:3] for stack in stacks], [stack.shape[0] for stack in stacks], 0)
+
+    def chunks() -> Iterator[np.ndarray]:
+        for stack in stacks:
+            for chunk in stack.chunks():
+                pixels = np.ascontiguousarray(to_uint8(chunk, value_range))
+                keys.append(np.fromiter(map(xxhash.xxh3_64_intdigest, pixels), np.uint64, len(pixels)))
+                if pixels.shape[1:3] == size:
+                    yield pixels
+                else:
+                    yield from (decode(image, size, None, channels).pixels[None] for image in pixels)
+
+    pixels = _gathered(chunks(), shape)
+    facts = np.zeros(count, FACTS)
+    facts["key"] = facts["look"] = np.concatenate(keys)
+    facts["size"], facts["extremes"], facts["colour"] = sizes, np.nan, channels > 1
+    return Store(pixels, facts, {})
+
+
+def _gathered(chunks: Iterator[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    if math.prod(shape) <= MEMORY_BYTES:
+        pixels, filled = np.empty(shape, np.uint8), 0
+        for chunk in chunks:
+            pixels[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+        return pixels
+    _check_room(cache_folder(), math.prod(shape))
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        for chunk in chunks:
+            file.write(np.ascontiguousarray(chunk).data)
+        file.flush()
+        return np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
