@@ -77,7 +77,7 @@ def test_unshared_has_a_perceptron_per_pair_of_maps(piece, monkeypatch):
     def outputs(patch):
         sums = b.copy()
         for k, c, h in itertools.product(range(3), range(2), range(4)):
-            sums[k] += v[k, c, h] * max((w[k, c, h] * patch[c]).sum() + a[k, c, h], 0)
+            sums[k] += v[k, c, h] * max(w[k, c, h] @ patch[c].ravel() + a[k, c, h], 0)
         return np.maximum(sums, 0)
 
     np.testing.assert_allclose(array(layer(x)), slid(outputs, x, 3, 1, 1), atol=1e-12)

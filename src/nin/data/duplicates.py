@@ -40,7 +40,7 @@ def copy_pairs(splits: Sequence[Images]) -> np.ndarray:
     starts = np.cumsum([0, *map(len, splits)])
 
     def pixels(i: int) -> np.ndarray:
-        split = starts.searchsorted(i, "right") - 1
+        split = int(starts.searchsorted(i, "right")) - 1
         return splits[split].store.pixels[splits[split].rows[i - starts[split]]].astype(np.float32)
 
     distinct = np.delete(np.arange(starts[-1]), exact[:, 0])
@@ -66,6 +66,6 @@ def find_copies(splits: dict[str, Images]) -> list[list[tuple[str, int]]]:
     picture = components(starts[-1], pairs)
     copies: dict[int, list[tuple[str, int]]] = {}
     for i in np.unique(pairs).tolist():
-        split = starts.searchsorted(i, "right") - 1
+        split = int(starts.searchsorted(i, "right")) - 1
         copies.setdefault(picture[i], []).append((names[split], int(i - starts[split])))
     return list(copies.values())

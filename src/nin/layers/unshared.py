@@ -11,8 +11,9 @@ PIECE_VALUES = 1 << 22  # hidden values alive at once
 class UnsharedMLPConv2d(nn.Module):
     """Output map k is `relu(b[k] + sum over c of v[k, c] . relu(W[k, c] patch[c] + a[k, c]))`.
 
-    `hidden_weight` is W, `hidden_bias` a, `weight` v and `bias` b. The hidden maps number `in_channels * out_channels *
-    hidden`, so they are computed a few images and output maps at a time, and again in the backward pass.
+    `hidden_weight` is W, with each window flattened; `hidden_bias` is a, `weight` v and `bias` b. The hidden maps
+    number `in_channels * out_channels * hidden`, so they are computed a few images and output maps at a time, and
+    again in the backward pass.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class UnsharedMLPConv2d(nn.Module):
         self.padding = kernel_size // 2 if padding is None else padding
         units = (out_channels, in_channels, hidden)
         first, second = 6**0.5 / kernel_size, (6 / (in_channels * hidden)) ** 0.5  # He's bounds
-        self.hidden_weight = nn.Parameter(torch.empty(*units, kernel_size, kernel_size).uniform_(-first, first))
+        self.hidden_weight = nn.Parameter(torch.empty(*units, kernel_size**2).uniform_(-first, first))
         self.hidden_bias = nn.Parameter(torch.zeros(units))
         self.weight = nn.Parameter(torch.empty(units).uniform_(-second, second))
         self.bias = nn.Parameter(torch.zeros(out_channels))

@@ -22,7 +22,9 @@ def _modern(name: str, *blocks: tuple[Any, ...]) -> Architecture:
     halve = Pool(window=2, stride=2, place="inside")
     *first, last = (Block(window=3, widths=b[1:], pool=halve if b[0] else None) for b in blocks)
     last = last.replace(widths=(*last.widths, "classes"), linear_output=True)
-    return Architecture(name=name, blocks=(*first, last), stem=Stem(), norm=Norm(learn_scale=False), bias=False)
+    return Architecture(
+        name=name, blocks=(*first, last), stem=Stem(), norm=Norm(momentum=0.4, learn_scale=False), bias=False
+    )
 
 
 def _maxout(window: int, width: int, padding: int, pool: int, max_norm: float, dropout: float) -> Block:

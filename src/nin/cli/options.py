@@ -1,0 +1,23 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Data = Annotated[
+    str,
+    Argument(
+        metavar="DATA",
+        help="Class folders, a zip, a CSV, parquet, .npz, CIFAR, IDX or SVHN files; "
+        "or cifar10, cifar100, mnist, fashion-mnist or svhn.",
+    ),
+]
+Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a .safetensors or .onnx file, or cifar10.")]
+Images = Annotated[list[Path], Argument(metavar="PATH...", help="Image files, and folders of them.", readable=False)]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, the best one here.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def option(help: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=help, show_default=False, **settings)

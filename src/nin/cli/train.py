@@ -1,0 +1,106 @@
+"""The commands that train: `train`, `demo` and `reproduce`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+import nin
+from nin.cli.options import Data, Device, Json, option
+from nin.cli.printing import print_json, print_table
+
+
+def train(
+    data: Data,
+    out: Annotated[Path, option("A new folder for the run.", metavar="RUN")],
+    recipe: Annotated[
+        str | None, option("fast (the default), keras, keras-bn, paper, maxout, ... or a TOML file.")
+    ] = None,
+    arch: Annotated[str | None, option("nin-fast (the default), nin-tiny, nin, nin-bn, ... or a TOML file.")] = None,
+    epochs: Annotated[int | None, option("Passes over the training images.")] = None,
+    size: Annotated[str | None, option("What whole images are resized to.", metavar="N|HxW")] = None,
+    val: Annotated[float | None, option("The part held out for validation: 0.1 by default, 0 for none.")] = None,
+    seed: Annotated[int, option("Fixes the weights, the order and the augmentation: 0 by default.")] = 0,
+    batch_size: Annotated[int | None, option("Images in a step, over all processes.")] = None,
+    lr: Annotated[float | None, option("The peak learning rate.")] = None,
+    device: Device = None,
+    flip: Annotated[bool | None, option("Mirror images: off, except for named sets where it is safe.")] = None,
+    init: Annotated[str | None, option("Fine-tune this model.", metavar="MODEL")] = None,
+    backbone: Annotated[str | None, option("Build on a pretrained timm network, such as resnet18.a1_in1k.")] = None,
+    resume: Annotated[bool, option("Go on from the run's last checkpoint.", "--resume")] = False,
+) -> None:
+    """Train a classifier. What you leave out is chosen from the data."""
+    nin.train(
+        data,
+        out=out,
+        recipe=recipe,
+        arch=arch,
+        epochs=epochs,
+        size=size,
+        val=val,
+        seed=seed,
+        batch_size=batch_size,
+        lr=lr,
+        device=device,
+        flip=flip,
+        init=init,
+        backbone=backbone,
+        resume=resume,
+    )
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Model:  {out / 'model.safetensors'}\nReport: {out / 'report.html'}")
+
+
+def demo(
+    out: Annotated[Path | None, option("A new folder for the run: nin-demo by default.", metavar="DIR")] = None,
+    device: Device = None,
+) -> None:
+    """Train on the bundled Fashion-MNIST sample, and draw the confidence maps."""
+    from nin.experiments.demo import run_demo
+
+    evaluation, folder = run_demo(out, device)
+    print(evaluation.headline())
+    print(f"Maps:   {folder / 'maps.png'}\nReport: {folder / 'report.html'}")
+    print(f"Next:   nin predict {shlex.quote(str(folder))} {shlex.quote(str(folder / 'example.png'))}")
+
+
+def reproduce(
+    experiment: Annotated[str | None, Argument(metavar="EXPERIMENT", help="Leave it out for the list.")] = None,
+    data: Annotated[str | None, option("A local copy of the experiment's data, or other data to try it on.")] = None,
+    scale: Annotated[float, option("Shorten every arm to this part of its length.", metavar="FRACTION")] = 1.0,
+    out: Annotated[Path, option("Where runs and plots go: runs/reproduce by default.", metavar="DIR")] = Path(
+        "runs/reproduce"
+    ),
+    seed: Annotated[int, option("0 by default.")] = 0,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Run one of the paper's experiments, and print our figures beside its own."""
+    from nin.experiments.table import EXPERIMENTS
+
+    if experiment is None:
+        print_table(("Experiment", "Shows"), ((name, e.title) for name, e in EXPERIMENTS.items()), 2)
+        return
+    from dataclasses import asdict
+
+    from nin.experiments.runner import reproduce
+
+    result = reproduce(experiment, data, scale, out, seed, device)
+    if json:
+        print_json(asdict(result) | {"plot": str(result.plot)})
+        return
+    print(result.title)
+    columns = next(list(row.errors) for row in result.rows if row.errors)
+    cells = (
+        (
+            row.arm,
+            row.length,
+            *(f"{row.errors[c]:.2f}" if row.errors else "failed" for c in columns),
+            row.published or "-",
+        )
+        for row in result.rows
+    )
+    print_table(("Arm", "Length", *(f"{c} %" for c in columns), "Published %"), cells, 2)
+    print(*result.notes, f"Plot: {result.plot}", sep="\n")

@@ -1,0 +1,1 @@
+"""The demo, and the experiments of the paper."""

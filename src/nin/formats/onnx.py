@@ -1,0 +1,111 @@
+"""Write a model as ONNX: uint8 NHWC `images` in; `probabilities`, and `maps` if it has them, out."""
+
+import base64
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from nin import kernels
+from nin.models.fold import folded
+from nin.models.model import Model
+
+OPSET = 18
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        logits, maps = self.model(images)
+        return (logits.softmax(1),) if maps is None else (logits.softmax(1), maps)
+
+
+def write_onnx(model: Model, path: Path) -> None:
+    card, spec = model.card, model.card.architecture
+    with _quiet(), kernels.plain_modules(), torch.no_grad():
+        program = torch.onnx.export(
+            _Probabilities(folded(model).cpu()).eval(),
+            (torch.zeros(2, *spec.size, spec.channels, dtype=torch.uint8),),
+            input_names=["images"],
+            output_names=["probabilities", "maps"][: 1 + spec.has_maps],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    graph = proto.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        del part.metadata_props[:]  # the exporter's stack traces name this machine's files
+    height, width = spec.size
+    mode = {1: "grey (Pillow's L)", 3: "RGB"}.get(spec.channels, f"{spec.channels} channels")
+    resize = f"Turn upright, stretch the whole image to {width} wide by {height} high (Pillow's BILINEAR), as {mode}."
+    metadata = card.to_metadata() | {
+        "classes": json.dumps(card.classes),
+        "size": json.dumps(spec.size),
+        "resize": resize,
+    }
+    metadata |= {f"seen.{name}": base64.b64encode(keys.tobytes()).decode() for name, keys in _worth_keeping(model)}
+    onnx.helper.set_model_props(proto, metadata)
+    path.write_bytes(proto.SerializeToString())
+
+
+def _worth_keeping(model: Model) -> list[tuple[str, np.ndarray]]:
+    """A named set has a test split of its own, and its fingerprints would outweigh a small network."""
+    return [] if model.card.training.get("dataset") else list(model.seen.items())
+
+
+def quantize(path: Path, batches: list[np.ndarray]) -> None:
+    """Rewrite the file with int8 weights and uint8 activations, whose ranges are measured on `batches`."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        feed = ({"images": batch} for batch in batches)
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.feed, None)
+
+    proto = onnx.load(path)
+    convolutions = [node for node in proto.graph.node if node.op_type == "Conv"]
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    # Whitening magnifies rounding, and the class maps are the answer itself, so both stay in floating point.
+    exact = [convolutions[0].name] if _whitens(metadata) else []
+    with _quiet():
+        quantization.quantize_static(
+            proto,
+            path,
+            Reader(),
+            op_types_to_quantize=["Conv", "Relu", "MaxPool", "Gemm"],
+            nodes_to_exclude=exact,
+            per_channel=True,
+            reduce_range=True,  # 7-bit weights: 8 overflow on x86 processors without VNNI
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+
+
+def _whitens(metadata: dict[str, str]) -> bool:
+    card = json.loads(metadata["nin"])
+    return bool(card["architecture"]["stem"]) or card["preprocessing"] == "local-contrast"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter and the quantiser talk a lot, and about nothing that a user can act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

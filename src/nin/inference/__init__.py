@@ -1,0 +1,1 @@
+"""Using a trained model. Only `torch_engine` imports PyTorch."""

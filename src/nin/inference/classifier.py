@@ -1,0 +1,181 @@
+"""A trained model, as users hold it."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from nin.data.decode import Decoded, Source, decode
+from nin.data.listing import Skipped, printable
+from nin.data.tree import disk_file, has_image_suffix, is_image, walk
+from nin.errors import ImageError, InputError
+from nin.formats import locate
+from nin.inference.engine import Engine
+from nin.inference.maps import full_size_maps, require_grid
+from nin.inference.prediction import Failure, Prediction
+from nin.models.card import Card
+from nin.parallel import batched, mapped
+
+if TYPE_CHECKING:
+    from nin.inference.evaluation import Evaluation
+    from nin.models.model import Model
+    from nin.models.network import Network
+
+Inputs = Source | Iterable[Source]
+
+
+def load(model: str | os.PathLike, device: str | None = None) -> "Classifier":
+    """Open a run folder, a `.safetensors` or `.onnx` file, or a shipped model. An ONNX file needs no PyTorch."""
+    path = locate(model)
+    if path.suffix.lower() == ".onnx":
+        from nin.inference.onnx_engine import OnnxEngine
+
+        if device not in (None, "auto", "cpu"):
+            raise InputError("nin runs ONNX files on the CPU. For another device, pass the .safetensors model.")
+        return Classifier(OnnxEngine(path))
+    from nin.devices import choose_device
+    from nin.formats.safetensors import load_model
+    from nin.inference.torch_engine import TorchEngine
+
+    return Classifier(TorchEngine(load_model(path), choose_device(device)))
+
+
+class Classifier:
+    def __init__(self, engine: Engine, history: Sequence[dict[str, float]] = ()) -> None:
+        self.engine = engine
+        self.history = list(history)  # each epoch's metrics, for a model that `train` returned
+
+    @property
+    def card(self) -> Card:
+        return self.engine.card
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.card.classes
+
+    @property
+    def module(self) -> "Model":
+        """The PyTorch module: uint8 NHWC images in, calibrated logits and maps out."""
+        if (model := getattr(self.engine, "model", None)) is None:
+            raise InputError(
+                "This needs the PyTorch model. Pass the run or the .safetensors file, not its ONNX export."
+            )
+        return model
+
+    @property
+    def network(self) -> "Network":
+        """The bare network: preprocessed float NCHW images in, uncalibrated logits out."""
+        return self.module.network
+
+    def __repr__(self) -> str:
+        spec = self.card.architecture
+        return f"Classifier({spec.name}, {spec.size[0]}x{spec.size[1]}, {spec.classes} classes)"
+
+    def predict(self, images: Inputs, *, threshold: float = 0.0, full_size: bool = False) -> list[Prediction]:
+        """A prediction for each of some paths, folders, PIL images or arrays. An unreadable image is an error.
+
+        Under the probability `threshold` the label is "unsure". With `full_size` an image is not resized, so that
+        the maps show where in a large picture a class occurs.
+        """
+        predictions = []
+        for result in self.stream(images, threshold=threshold, full_size=full_size):
+            if isinstance(result, Failure):
+                raise ImageError(f"Cannot read {result.path}: {result.error}.")
+            predictions.append(result)
+        return predictions
+
+    def stream(
+        self, images: Inputs, *, threshold: float = 0.0, full_size: bool = False
+    ) -> Iterator[Prediction | Failure]:
+        """`predict` one result at a time, in constant memory. An unreadable image gives a `Failure`."""
+        if not 0 <= threshold <= 1:
+            raise InputError(f"The threshold is a probability from 0 to 1, not {threshold}.")
+        if full_size:
+            require_grid(self.engine)
+        card, done = self.card, 0
+        for batch in self._decoded(self._sources(images), full_size):
+            good = [decoded.pixels for _, decoded in batch if isinstance(decoded, Decoded)]
+            answers = self._answers(good, full_size)
+            for source, decoded in batch:
+                path = printable(os.fspath(source)) if isinstance(source, (str, os.PathLike)) else None
+                if isinstance(decoded, Decoded):
+                    yield Prediction(
+                        path, *next(answers), card, source, decoded.size, decoded.pixels.shape[:2], threshold
+                    )
+                else:
+                    yield Failure(path or f"image {done}", decoded)
+                done += 1
+
+    def _answers(self, images: list[np.ndarray], full_size: bool) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        if full_size:
+            yield from ((maps.mean((1, 2)), maps) for maps in (full_size_maps(self.engine, x) for x in images))
+        elif images:
+            logits, maps = self.engine(np.array(images))
+            yield from zip(logits, [None] * len(logits) if maps is None else maps, strict=True)
+
+    def _sources(self, images: Any) -> Iterator[Source]:
+        images = _untensored(images)
+        if isinstance(images, np.ndarray):  # three axes are one image if one end can be its channels
+            ends = {images.shape[0], images.shape[-1]} if images.ndim == 3 else set()
+            spec = self.card.architecture
+            grey_batch = spec.channels == 1 and images.shape[1:] == spec.size
+            single = images.ndim < 3 or (bool(ends & {1, 3, 4, spec.channels}) and not grey_batch)
+        else:
+            single = isinstance(images, (str, bytes, os.PathLike, Image.Image)) or not isinstance(images, Iterable)
+        for source in [images] if single else images:
+            if isinstance(source, (str, os.PathLike)) and os.path.isdir(source):  # noqa: PTH112
+                unread: list[Skipped] = []
+                yield from (
+                    p for _, p in walk(os.fspath(source), unread) if has_image_suffix(p) or is_image(disk_file(p))
+                )
+                yield from (folder.path for folder in unread)
+            else:
+                yield _untensored(source)
+
+    def _decoded(self, sources: Iterator[Source], full_size: bool) -> Iterator[list[tuple[Source, Decoded | str]]]:
+        spec, value_range = self.card.architecture, self.card.value_range
+        size, ready = None if full_size else spec.size, (*spec.size, spec.channels)
+
+        def is_ready(source: Source) -> bool:
+            return isinstance(source, np.ndarray) and source.shape == ready and source.dtype == np.uint8
+
+        def one(source: Any) -> tuple[Source, Decoded | str]:
+            try:
+                return source, Decoded(source, spec.size) if is_ready(source) else decode(
+                    source, size, value_range, spec.channels
+                )
+            except ImageError as error:
+                return source, str(error)
+
+        head = list(islice(sources, 2))
+        results: Iterable[tuple[Source, Decoded | str]] = map(one, chain(head, sources))
+        if len(head) > 1 and not full_size and not isinstance(head[0], np.ndarray):
+            results = chain.from_iterable(mapped(lambda few: list(map(one, few)), batched(chain(head, sources), 4)))
+        return batched(results, 1 if full_size else self.engine.batch_size)
+
+    def evaluate(self, data: Any, labels: Any = None) -> "Evaluation":
+        """Score the data's test split, else its validation split (the run's own, if it has none), else all of it."""
+        from nin.inference.evaluation import evaluate, held_out
+
+        return evaluate(self.engine, *held_out(self.engine, data if labels is None else (data, labels)))
+
+    def save(self, path: str | os.PathLike, *, half: bool = False) -> Path:
+        """Write the model file. With `half`, convolution weights take 16 bits."""
+        from nin.formats.safetensors import save_model
+
+        save_model(self.module, Path(path), half)
+        return Path(path)
+
+    def export(self, path: str | os.PathLike, *, int8: bool = False, data: Any = None) -> dict[str, Any]:
+        """Write `.onnx`, `.h5` or `.safetensors`, and return what was checked. `int8` quantises ONNX on `data`."""
+        from nin.inference.export import export
+
+        return export(self, Path(path), int8, data)
+
+
+def _untensored(value: Any) -> Any:
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else value

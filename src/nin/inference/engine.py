@@ -1,0 +1,28 @@
+"""What runs a model: PyTorch or ONNX Runtime."""
+
+from typing import Protocol
+
+import numpy as np
+
+from nin.models.card import Card
+
+Outputs = tuple[np.ndarray, np.ndarray | None]  # calibrated logits, and maps if the head is global average pooling
+
+
+class Engine(Protocol):
+    card: Card
+    seen: dict[str, np.ndarray]
+    batch_size: int
+
+    def __call__(self, pixels: np.ndarray) -> Outputs:
+        """Run a batch of uint8 NHWC images. A fully convolutional model takes them at any size."""
+
+
+def images_per_batch(card: Card, pixels: int) -> int:
+    height, width = card.architecture.size
+    return max(1, min(1024, pixels // (height * width)))
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

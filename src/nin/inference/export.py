@@ -1,0 +1,77 @@
+"""Export a model, and check the file against it before keeping it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nin.data.dataset import load
+from nin.data.decode import decode
+from nin.data.listing import Listing
+from nin.data.sources import open_source
+from nin.errors import InputError, NinError
+from nin.files import replacing
+from nin.inference.classifier import Classifier
+from nin.inference.engine import log_softmax
+from nin.inference.evaluation import evaluate, held_out
+from nin.models.card import Card
+
+TOLERANCE = 1e-4  # in any probability
+_CALIBRATION_IMAGES = 512
+_LEAST_INT8_AGREEMENT = 0.5  # under this the file is broken, not just coarse
+
+
+def export(classifier: Classifier, path: Path, int8: bool, data: Any) -> dict[str, Any]:
+    model, suffix = classifier.module, path.suffix.lower()
+    if suffix not in (".onnx", ".h5", ".safetensors"):
+        raise InputError(f"Cannot tell a format from the name {path}. End it in .onnx, .h5 or .safetensors.")
+    if int8 != (data is not None) or (int8 and suffix != ".onnx"):
+        raise InputError("--int8 and --data go together, for an .onnx file: quantising needs images to measure.")
+    if suffix == ".safetensors":
+        classifier.save(path)
+        return {}
+    if suffix == ".h5":
+        from nin.formats.keras_export import write_keras
+
+        write_keras(model, path)
+        return {}
+    from nin.formats.onnx import quantize, write_onnx
+    from nin.inference.onnx_engine import OnnxEngine
+
+    listing = open_source(data) if int8 else None
+    test = held_out(classifier.engine, listing) if listing else None
+    with replacing(path) as temporary:
+        write_onnx(model, temporary)
+        probes = _probes(classifier.card)
+        ours, theirs = (np.exp(log_softmax(e(probes)[0])) for e in (classifier.engine, OnnxEngine(temporary)))
+        facts: dict[str, Any] = {"largest_difference": float(np.abs(ours - theirs).max())}
+        if not facts["largest_difference"] <= TOLERANCE:
+            raise NinError(
+                f"The export differs from the model by {facts['largest_difference']:.2g}, so it was not kept."
+            )
+        if listing and test:
+            quantize(temporary, list(_calibration_batches(listing, classifier.card)))
+            before, after = (evaluate(engine, *test) for engine in (classifier.engine, OnnxEngine(temporary)))
+            agreement = float(np.mean(before.predicted == after.predicted))
+            if agreement < _LEAST_INT8_AGREEMENT:
+                raise NinError(f"In int8 only {agreement:.0%} of the answers stay the same, so it was not kept.")
+            facts |= {"which": after.which, "count": after.count, "agreement": agreement}
+            facts |= {"accuracy": before.accuracy, "int8_accuracy": after.accuracy}
+    return facts
+
+
+def _probes(card: Card) -> np.ndarray:
+    """Random images, from smooth to rough."""
+    spec, rng = card.architecture, np.random.default_rng(0)
+    coarse = (rng.integers(256, size=(side, side, spec.channels), dtype=np.uint8) for side in (5, 6, 8, 12, 16))
+    return np.stack([decode(image, spec.size, None, spec.channels).pixels for image in coarse])
+
+
+def _calibration_batches(listing: Listing, card: Card) -> Iterator[np.ndarray]:
+    """Training images if the data has any, so that the test split decides nothing."""
+    split = next(iter(listing.parts))
+    only = replace(listing, parts={split: listing.parts[split]})
+    images = load(only, card.architecture.size, card.architecture.channels, card.value_range).splits[split]
+    return images.take(np.argsort(images.fact("key"))[:_CALIBRATION_IMAGES]).batches(16)

@@ -1,0 +1,123 @@
+"""The answer for one image."""
+
+import io
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from nin.data.decode import Source, decode
+from nin.errors import InputError, unknown
+from nin.inference import pictures
+from nin.inference.engine import log_softmax
+from nin.inference.maps import Placement, heat
+from nin.models.card import Card
+
+UNSURE = "unsure"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An image that got no answer."""
+
+    path: str
+    error: str
+
+
+@dataclass(eq=False, repr=False)
+class Prediction:
+    path: str | None  # None for an image that was not a file
+    logits: np.ndarray  # calibrated, in the order of `classes`
+    maps: np.ndarray | None  # classes x height x width; each map's mean is its logit. None under a dense head
+    card: Card
+    source: Source
+    size: tuple[int, int]  # height and width of the upright image
+    seen: tuple[int, int]  # and as the network got it
+    threshold: float
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.card.classes
+
+    @cached_property
+    def probabilities(self) -> dict[str, float]:
+        return dict(zip(self.classes, np.exp(log_softmax(self.logits)).tolist(), strict=True))
+
+    @property
+    def best(self) -> str:
+        """The likeliest class, however unlikely."""
+        return self.classes[self.logits.argmax()]
+
+    @property
+    def confidence(self) -> float:
+        return self.probabilities[self.best]
+
+    @property
+    def label(self) -> str:
+        """The likeliest class, or "unsure" if its probability is under the threshold."""
+        return UNSURE if self.threshold and self.confidence < self.threshold else self.best
+
+    def top(self, k: int) -> list[tuple[str, float]]:
+        return [
+            (self.classes[i], self.probabilities[self.classes[i]]) for i in np.argsort(-self.logits, kind="stable")[:k]
+        ]
+
+    @property
+    def peak(self) -> tuple[int, int]:
+        """(x, y) in the upright image, where the likeliest class's map is highest."""
+        return self.locate()[0]
+
+    @property
+    def box(self) -> tuple[int, int, int, int]:
+        """(x0, y0, x1, y1) around the peak's region."""
+        return self.locate()[1]
+
+    def locate(self, label: str | None = None) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+        """The peak and the box of any class."""
+        maps, placement = self._placed()
+        values = maps[self._index(label)]
+        return placement.peak(values), placement.box(values)
+
+    def overlay(self, label: str | None = None, side: int | None = None) -> Image.Image:
+        """The upright image under a class's map, the likeliest by default. `side` sets its longer side."""
+        maps, placement = self._placed()
+        image = self.image(side)
+        return pictures.overlay(image, placement.resample(heat(maps)[self._index(label)], image.shape[:2]))
+
+    def sheet(self, k: int = 5, side: int = 192) -> Image.Image:
+        """The `k` likeliest classes' maps on one scale, above the paper's view of the top 10% of activations."""
+        maps, placement = self._placed()
+        image, top = self.image(side), self.top(k)
+        chosen = [self._index(name) for name, _ in top]
+        heats = placement.resample(heat(maps)[chosen], image.shape[:2])
+        strongest = placement.resample(maps[chosen], image.shape[:2]) > np.quantile(maps, 0.9)
+        return pictures.sheet(image, top, heats, strongest)
+
+    def image(self, side: int | None = None) -> np.ndarray:
+        """The upright image in RGB, at its own size or with this longer side."""
+        scale = side / max(self.size) if side else 1
+        size = max(1, round(self.size[0] * scale)), max(1, round(self.size[1] * scale))
+        channels = self.card.architecture.channels
+        pixels = decode(self.source, size, self.card.value_range, 3 if channels == 1 else channels).pixels
+        return pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+
+    def _index(self, label: str | None) -> int:
+        if label is not None and label not in self.classes:
+            raise unknown("class", label, self.classes)
+        return self.classes.index(self.best if label is None else label)
+
+    def _placed(self) -> tuple[np.ndarray, Placement]:
+        if self.maps is None or self.card.grid is None:
+            raise InputError(f"{self.card.architecture.name} has a dense head, so it has no confidence maps.")
+        return self.maps, Placement(self.card.grid, self.seen, self.size)
+
+    def __repr__(self) -> str:
+        return f"Prediction({self.label!r}, {self.confidence:.1%}{f', {self.path!r}' * bool(self.path)})"
+
+    def _repr_png_(self) -> Any:
+        if self.maps is None:
+            return None
+        self.sheet(4, 160).save(buffer := io.BytesIO(), "PNG")
+        return buffer.getvalue()

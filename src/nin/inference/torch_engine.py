@@ -1,0 +1,30 @@
+"""Run a model with PyTorch, in float32."""
+
+import numpy as np
+import torch
+
+from nin.devices import full_precision
+from nin.inference.engine import Outputs, images_per_batch
+from nin.models.card import Card
+from nin.models.fold import folded
+from nin.models.model import Model
+
+
+def batch_size(card: Card, device: torch.device) -> int:
+    """On a CPU, few enough images that a layer's output stays in the cache."""
+    spec = card.architecture
+    stride = spec.stem.stride if spec.stem else 4 if spec.backbone else spec.blocks[0].stride
+    return images_per_batch(card, stride**2 * 1024 * (32 * torch.get_num_threads() if device.type == "cpu" else 512))
+
+
+class TorchEngine:
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.model, self.device = model.eval(), device
+        self.card, self.seen = model.card, model.seen
+        self.batch_size = batch_size(model.card, device)
+        self._folded = folded(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def __call__(self, pixels: np.ndarray) -> Outputs:
+        with torch.inference_mode(), full_precision(self.device):
+            logits, maps = self._folded(torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device))
+        return logits.cpu().numpy(), None if maps is None else maps.cpu().numpy()

@@ -1,0 +1,119 @@
+"""`report.html`: one self-contained page about a model and its evaluation."""
+
+import base64
+import io
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from nin.data.inspection import Inspection, inspect_dataset
+from nin.errors import ImageError
+from nin.files import write_whole
+from nin.inference.classifier import Classifier
+from nin.inference.engine import Engine
+from nin.inference.evaluation import Evaluation, evaluate, held_out
+from nin.report import charts
+
+MISTAKES = 18
+MATRIX_CLASSES = 24  # with more, the confusion matrix is a picture and not a table
+LIST_ROWS = 200
+_MATRIX_PIXELS = 1000
+
+
+def report_on(model: Classifier, data: Any, path: str | os.PathLike) -> Evaluation:
+    """Evaluate `model` on `data`, as `model.evaluate` does, and write the page."""
+    dataset, split = held_out(model.engine, data)
+    evaluation = evaluate(model.engine, dataset, split)
+    made = {"Input": "whole images at {}x{}".format(*model.card.architecture.size)}
+    made |= {name.capitalize(): str(value) for name, value in model.card.training.items() if value is not None}
+    write_report(Path(path), model.engine, evaluation, inspect_dataset(dataset), model.history, made)
+    return evaluation
+
+
+def write_report(
+    path: Path,
+    engine: Engine,
+    evaluation: Evaluation | None,
+    inspection: Inspection,
+    history: Sequence[dict[str, float]],
+    made: dict[str, str],
+) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("nin.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["percent"] = lambda value: "\N{EN DASH}" if value is None else f"{value:.1%}"
+    environment.filters["number"] = "{:,}".format
+    context: dict[str, Any] = {"card": engine.card, "data": inspection, "made": made, "rows": LIST_ROWS, "box": charts}
+    context |= {"evaluation": evaluation, "curves": _curves(history), "history": history}
+    if evaluation:
+        bins = [(sure, right) for sure, right, _ in evaluation.calibration]
+        lines: dict[str, charts.Points] = {"model": bins, "ideal": [(0, 0), (1, 1)]}
+        context |= _matrix(evaluation) | {
+            "scores": sorted(evaluation.classes, key=lambda s: (not s.count, s.f1 or 0)),
+            "calibration": charts.chart("Accuracy by confidence", "confidence", lines, ".0%", ".0%"),
+            "mistakes": _mistakes(engine, evaluation),
+        }
+    write_whole(path, environment.get_template("page.html").render(context).encode(errors="backslashreplace"))
+
+
+def _curves(history: Sequence[dict[str, float]]) -> list[charts.Chart]:
+    def lines(metric: str) -> dict[str, charts.Points]:
+        keys = {split: f"{split}_{metric}" for split in ("train", "val", "test")}
+        return {split: [(row["epoch"], row[key]) for row in history if key in row] for split, key in keys.items()}
+
+    if not history:
+        return []
+    return [
+        charts.chart("Accuracy", "epoch", lines("accuracy"), "g", ".0%"),
+        charts.chart("Loss", "epoch", lines("loss")),
+    ]
+
+
+def _matrix(evaluation: Evaluation) -> dict[str, Any]:
+    """Counts, a row for each true class. Past a thousand classes, neighbours share a row."""
+    classes = len(evaluation.classes)
+    side = min(classes, _MATRIX_PIXELS)
+    counts = np.zeros((side, side), int)
+    np.add.at(counts, (evaluation.images.labels * side // classes, evaluation.predicted * side // classes), 1)
+    if classes <= MATRIX_CLASSES:
+        return {"matrix": counts.tolist()}
+    strength = np.sqrt(counts / counts.sum(1, keepdims=True).clip(min=1))[..., None]
+    ink = np.where(np.eye(side, dtype=bool)[..., None], (37, 99, 235), (200, 30, 30))
+    return {"matrix_picture": _inline(Image.fromarray((255 + (ink - 255) * strength).astype(np.uint8)), "PNG")}
+
+
+def _mistakes(engine: Engine, evaluation: Evaluation) -> list[dict[str, Any]]:
+    """The wrong answers that the model was surest of."""
+    images, classes = evaluation.images, engine.card.classes
+    wrong = np.flatnonzero(evaluation.predicted != images.labels)
+    worst = wrong[np.argsort(-evaluation.confidence[wrong], kind="stable")[:MISTAKES]]
+    found = []
+    for i, prediction in zip(worst, Classifier(engine).predict(list(images.pixels(worst))), strict=True):
+        try:  # the file is sharper than the stored image
+            content = images.part.files[images.places[i]].read() if images.part.files else prediction.source
+            prediction = replace(prediction, source=content, size=tuple(images.fact("size")[i].tolist()))
+            pictures = [Image.fromarray(prediction.image(144))]
+            pictures += [prediction.overlay(side=144)] if prediction.maps is not None else []
+        except ImageError:  # it has been moved or changed since
+            pictures = []
+        found.append(
+            {
+                "name": images.name(i),
+                "truth": classes[images.labels[i]],
+                "answer": classes[evaluation.predicted[i]],
+                "confidence": evaluation.confidence[i],
+                "pictures": [_inline(picture, "JPEG") for picture in pictures],
+            }
+        )
+    return found
+
+
+def _inline(picture: Image.Image, kind: str) -> str:
+    picture.save(buffer := io.BytesIO(), kind, quality=88)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,1 @@
+"""Recipes as data, and the one loop that follows them."""

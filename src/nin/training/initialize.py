@@ -1,0 +1,90 @@
+"""A model as it stands before the first step: fitted preprocessing and starting weights."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nin import layers
+from nin.data.dataset import Images
+from nin.models.backbone import Backbone
+from nin.models.model import Model
+from nin.models.network import Network
+from nin.training.recipe import Init
+
+_FIT_VALUES = 1 << 22  # at a time
+_STANDARDIZE_VALUES = 1 << 28  # in all; CIFAR has fewer
+_STEM_VALUES = 1 << 21
+
+
+@torch.no_grad()
+def initialize(model: Model, init: Init, images: Images, source: Model | None = None) -> None:
+    """Start from nothing, from a pretrained backbone, or from all that `source` has in common with `model`."""
+    start_weights(model.network, init)
+    if source is not None:
+        _inherit(model, source)
+        return
+    if isinstance(backbone := getattr(model.network.body, "backbone", None), Backbone):
+        for buffer, values in zip(model.preprocess.buffers(), backbone.load_pretrained(), strict=True):
+            buffer.copy_(values)
+        return
+    fit_preprocessing(model, images)
+    if isinstance(stem := getattr(model.network.body, "stem", None), layers.WhiteningStem):
+        stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES)))))
+
+
+@torch.no_grad()
+def fit_preprocessing(model: Model, images: Images) -> None:
+    if model.card.preprocessing == "standardize":
+        model.preprocess.get_submodule("standardize").fit(_raw(images, _STANDARDIZE_VALUES))  # type: ignore[operator]
+    elif model.card.preprocessing == "gcn-zca":
+        normalize, whiten = model.preprocess
+        whiten.fit(normalize(x) for x in _raw(images, math.inf))  # type: ignore[operator]
+
+
+def _raw(images: Images, most_values: float) -> Iterator[Tensor]:
+    """Float NCHW batches of all the images, or of as many as `most_values` allows, spread evenly."""
+    values = images.pixels(slice(1)).size
+    count = int(max(1, min(len(images), most_values / values)))
+    chosen = images.take(np.linspace(0, len(images) - 1, count).round().astype(int))
+    return (torch.from_numpy(x).permute(0, 3, 1, 2).float() for x in chosen.batches(max(1, _FIT_VALUES // values)))
+
+
+@torch.no_grad()
+def start_weights(network: Network, init: Init) -> None:
+    own = [
+        module
+        for name, module in network.named_modules()
+        if isinstance(module, (nn.Conv2d, nn.Linear)) and module.weight.requires_grad and ".backbone." not in name
+    ]
+    for i, module in enumerate(own):
+        scale = init.scales[min(i, len(init.scales) - 1)]
+        if module.bias is not None:
+            module.bias.zero_()
+        if init.kind == "normal":
+            module.weight.normal_(0, scale)
+        elif init.kind == "uniform":
+            module.weight.uniform_(-scale, scale)
+        elif module is network.class_layer:
+            module.weight.mul_(0.1)  # little to unlearn, in a short run
+            if module.bias is not None:  # well above zero, where a ReLU after it cannot die
+                module.bias.fill_(1)
+        elif network.architecture.norm and isinstance(module, nn.Conv2d):  # pass on what comes in, add random filters
+            nn.init.dirac_(module.weight[: module.in_channels])
+            module.weight.mul_(module.out_channels**0.5 / module.weight.norm())
+        else:  # without batch norm, the scale has to be right from the start
+            rectified = network.architecture.blocks[0].kind != "maxout"
+            nn.init.kaiming_normal_(module.weight, nonlinearity="relu" if rectified else "linear")
+
+
+def _inherit(model: Model, source: Model) -> None:
+    """A tensor whose shape depends on the classes is kept only if the classes are the same."""
+    state = source.state_dict()
+    if source.card.classes != model.card.classes:
+        with torch.device("meta"):
+            spec = source.card.architecture
+            other = Network(spec.replace(classes=spec.classes + 1)).state_dict(prefix="network.")
+        state = {name: t for name, t in state.items() if name not in other or other[name].shape == t.shape}
+    model.load_state_dict(state, strict=False)

@@ -1,0 +1,180 @@
+"""The training loop."""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nin.console import clock, log, progress
+from nin.data.dataset import Dataset, Images
+from nin.errors import InputError, TrainingError
+from nin.inference.torch_engine import batch_size
+from nin.models.model import Model
+from nin.training.distributed import Team
+from nin.training.feed import Feed
+from nin.training.plan import Plan
+from nin.training.run import Checkpoint, Row, Run
+from nin.training.step import Graphed, Step
+
+_STEPS_BETWEEN_CHECKS = 50  # on a GPU, where a look at the loss stalls the queue
+_SETTLE_IMAGES = 1024
+_MOST_LINES = 20
+
+
+def fit(
+    model: Model, plan: Plan, dataset: Dataset, team: Team, run: Run, start: Checkpoint | None, bf16: bool
+) -> list[Row]:
+    """Train `model` in place, from the start or from a checkpoint, and return the metrics of every epoch."""
+    model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    feed, step = Feed(dataset.splits["train"], plan, team), Step(model, plan, team, bf16)
+    advance = Graphed(step) if team.device.type == "cuda" and team.size == 1 and _capturable(plan) else step
+    state = model.state_dict(prefix="model.") | {f"optimizer.{name}": t for name, t in step.optimizer.state.items()}
+    state["dead_steps"] = step.dead_steps
+    done, history = (start.step, start.history) if start else (0, [])
+    if start:
+        _restore(state | {"tally": step.tally if team.leads else step.tally.clone()}, start)
+    run.log(history, 0)
+    began = time.monotonic() - (start.seconds if start else 0)
+    every, saved = float(os.environ.get("NIN_CHECKPOINT_SECONDS", "60")), time.monotonic()
+    generator = torch.cuda.default_generators[torch.cuda.current_device()] if team.device.type == "cuda" else None
+
+    with _signals() as signals, progress("Training", plan.steps * plan.batch_size, done * plan.batch_size) as tick:
+        for batch in feed.batches(done):
+            seed = int(np.random.SeedSequence([plan.seed, 3, done]).generate_state(1)[0])
+            torch.default_generator.manual_seed(seed)
+            if generator:
+                generator.manual_seed(seed + (team.rank << 32))
+            advance(batch)
+            tick(plan.batch_size)
+            done += 1
+            epoch_over = done % plan.steps_per_epoch == 0
+            if not epoch_over and team.device.type != "cpu" and done % _STEPS_BETWEEN_CHECKS:
+                continue
+
+            wishes = torch.tensor([bool(signals), time.monotonic() - saved >= every], device=team.device)
+            *tally, dead, stop, due = team.sum(torch.cat([step.tally, step.dead_steps[None], wishes])).tolist()
+            _check_health(plan, done, tally[0], dead / team.size)
+            if epoch_over:
+                if done == plan.steps and plan.recipe.settle_norm:
+                    _settle_norm(model, feed)
+                row = {"epoch": len(history) + 1, "step": done, "lr": batch.rates[0].item()}
+                row |= {"train_loss": tally[0] / tally[2], "train_accuracy": tally[1] / tally[2]}
+                row |= _scores(model, plan, dataset, team, bf16)
+                history.append(row | {"seconds": round(time.monotonic() - began, 2)})
+                run.log(history, len(history) - 1)
+                _say(history[-1], plan)
+                step.tally.zero_()
+                tally = [0.0, 0.0, 0.0]
+            # Epochs shorter than a second are not each worth a write.
+            if stop or due or done == plan.steps or (epoch_over and time.monotonic() - saved > 1):
+                _check_health(plan, done, float(sum(t.sum() * 0 for t in state.values())), 0)
+                run.save(Checkpoint(done, time.monotonic() - began, history, state | {"tally": torch.tensor(tally)}))
+                saved = time.monotonic()
+            if stop and done < plan.steps:
+                advice = " It is saved: repeat the command with --resume to go on." if run.folder else ""
+                log.warning(f"Stopped at step {done:,} of {plan.steps:,}.{advice}")
+                raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
+    return history
+
+
+def _capturable(plan: Plan) -> bool:
+    """A timm network may wait on the host, and recomputation reads the generator's state; a graph allows neither."""
+    spec = plan.card.architecture
+    return not spec.backbone and all(block.kind != "unshared" for block in spec.blocks)
+
+
+@torch.no_grad()
+def _restore(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
+    if {name: t.shape for name, t in state.items()} != {name: t.shape for name, t in checkpoint.tensors.items()}:
+        raise InputError("The checkpoint does not belong to this run's network. Delete it to start the run afresh.")
+    for name, tensor in state.items():
+        tensor.copy_(checkpoint.tensors[name])
+
+
+@contextmanager
+def _signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM, so that the step can end first. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and received and "RANK" not in os.environ:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    watched = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in watched}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _check_health(plan: Plan, done: int, loss: float, dead_steps: float) -> None:
+    where = f"in epoch {-(-done // plan.steps_per_epoch)}"
+    remedy = f"Start a new run with a lower --lr than {plan.lr:g}, or with the default recipe."
+    if not math.isfinite(loss):
+        raise TrainingError(f"Training diverged {where}: the loss or the weights are no longer finite. {remedy}")
+    patience = min(3, plan.steps) if done == plan.steps else min(max(plan.steps_per_epoch, 5), 20)
+    if dead_steps >= patience:
+        classes = len(plan.card.classes)
+        raise TrainingError(
+            f"Training collapsed {where}: a layer's ReLUs have all died, so no gradient flows and the loss would stay "
+            f"near ln({classes}) = {math.log(classes):.4f} for good. {remedy}"
+        )
+
+
+@torch.no_grad()
+def _settle_norm(model: Model, feed: Feed) -> None:
+    """Replace batch norm's running statistics, which trail the weights and saw augmented images, with fresh ones."""
+    norms = {m: m.momentum for m in model.modules() if isinstance(m, nn.BatchNorm2d)}
+    size, index = feed.plan.batch_size, feed.order(0).ravel()[:_SETTLE_IMAGES]
+    model.eval()
+    for i, chosen in enumerate(np.array_split(index, max(1, len(index) // size)) if norms else [], 1):
+        for norm in norms:
+            norm.train().momentum = 1 / i
+        model(torch.from_numpy(feed.images.pixels(chosen)).to(feed.team.device))
+    for norm, momentum in norms.items():
+        norm.momentum = momentum
+
+
+def _scores(model: Model, plan: Plan, dataset: Dataset, team: Team, bf16: bool) -> Row:
+    row: Row = {}
+    model.eval()
+    for split in ("val", "test")[: 1 + plan.recipe.show_test]:
+        if images := dataset.splits.get(split):
+            loss, right = team.sum(
+                _totals(model, images.take(np.arange(len(images))[team.share(len(images))]), team, bf16)
+            )
+            row |= {f"{split}_loss": loss.item() / len(images), f"{split}_accuracy": right.item() / len(images)}
+    model.train()
+    return row
+
+
+@torch.no_grad()
+def _totals(model: Model, images: Images, team: Team, bf16: bool) -> Tensor:
+    totals, size = torch.zeros(2, device=team.device), batch_size(model.card, team.device)
+    for pixels, labels in zip(images.batches(size), torch.as_tensor(images.labels).long().split(size), strict=False):
+        x, labels = model.prepare(torch.from_numpy(pixels).to(team.device)), labels.to(team.device)
+        with torch.autocast(team.device.type, torch.bfloat16, enabled=bf16):
+            logits = model.network(x).float()
+        totals += torch.stack(
+            [F.cross_entropy(logits, labels, reduction="sum"), (logits.argmax(1) == labels).sum().float()]
+        )
+    return totals
+
+
+def _say(row: Row, plan: Plan) -> None:
+    epoch = int(row["epoch"])
+    if epoch % -(-plan.epochs // _MOST_LINES) == 0 or epoch == plan.epochs:
+        scores = [f"{s} {row[f'{s}_accuracy']:.2%}" for s in ("train", "val", "test") if f"{s}_accuracy" in row]
+        count = f"{epoch:>{len(str(plan.epochs))}}/{plan.epochs}"
+        log.info("  ".join([f"Epoch {count}", f"loss {row['train_loss']:.4f}", *scores, clock(row["seconds"])]))

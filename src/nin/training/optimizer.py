@@ -1,0 +1,134 @@
+"""SGD, Adam and Muon behind one step. Rates arrive as tensors and nothing waits on the host, for CUDA graphs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nin.layers.maxout import Maxout
+from nin.models.network import Network
+from nin.training.recipe import Recipe
+
+_ADAM_BETAS = (0.8, 0.95)
+# Keller Jordan's quintic: a few rounds take every singular value near 1.
+_QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 4
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    factor: float
+    decay: float
+
+
+class Optimizer:
+    def __init__(self, network: Network, recipe: Recipe) -> None:
+        self.nesterov = recipe.nesterov
+        self.constrained = [module for module in network.modules() if isinstance(module, Maxout)]
+        self.groups: dict[Rule, dict[str, Tensor]] = defaultdict(dict)
+        self.state: dict[str, Tensor] = {"steps": torch.zeros((), device=next(network.parameters()).device)}
+        for prefix, module in network.named_modules():
+            for leaf, p in module.named_parameters(recurse=False):
+                name = f"{prefix}.{leaf}"
+                if not p.requires_grad:
+                    continue
+                rule = _rule(recipe, network, module, name, p)
+                self.groups[rule][name] = p
+                self.state[f"{name}.velocity"] = torch.zeros_like(p)
+                if rule.kind == "adam":
+                    self.state[f"{name}.square"] = torch.zeros_like(p)
+                if rule.kind == "muon":
+                    self.state[f"{name}.norm"] = p.detach().norm()
+
+    @torch.no_grad()
+    def step(self, rate: Tensor, momentum: Tensor) -> None:
+        self.state["steps"] += 1
+        for rule, named in self.groups.items():
+            live = {name: p for name, p in named.items() if p.grad is not None}
+            if live:
+                getattr(self, f"_{rule.kind}")(live, rate * rule.factor, momentum, rule.decay)
+        for module in self.constrained:
+            module.constrain()
+
+    def _lists(self, named: dict[str, Tensor], *slots: str) -> tuple[list[Tensor], ...]:
+        grads = [p.grad for p in named.values() if p.grad is not None]
+        return list(named.values()), grads, *([self.state[f"{name}.{slot}"] for name in named] for slot in slots)
+
+    def _sgd(self, named: dict[str, Tensor], rate: Tensor, momentum: Tensor, decay: float) -> None:
+        """As Keras, cuda-convnet and pylearn2 have it, with the rate inside the velocity."""
+        weights, grads, velocities = self._lists(named, "velocity")
+        steps = torch._foreach_mul(torch._foreach_add(grads, weights, alpha=decay), -rate)
+        torch._foreach_mul_(velocities, momentum)
+        torch._foreach_add_(velocities, steps)
+        if self.nesterov:
+            torch._foreach_add_(weights, steps)
+        torch._foreach_add_(weights, torch._foreach_mul(velocities, momentum) if self.nesterov else velocities)
+
+    def _adam(self, named: dict[str, Tensor], rate: Tensor, momentum: Tensor, decay: float) -> None:
+        weights, grads, means, squares = self._lists(named, "velocity", "square")
+        (first, second), steps = _ADAM_BETAS, self.state["steps"]
+        torch._foreach_lerp_(means, grads, 1 - first)
+        torch._foreach_mul_(squares, second)
+        torch._foreach_addcmul_(squares, grads, grads, 1 - second)
+        scales = torch._foreach_sqrt(squares)
+        torch._foreach_add_(scales, 1e-8)
+        if decay:
+            torch._foreach_mul_(weights, 1 - rate * decay)
+        corrected = rate * (1 - second**steps).sqrt() / (1 - first**steps)
+        torch._foreach_addcdiv_(weights, torch._foreach_mul(means, -corrected), scales)
+
+    def _muon(self, named: dict[str, Tensor], rate: Tensor, momentum: Tensor, decay: float) -> None:
+        """Each weight is held at its first norm, so `rate` is the step's length relative to it."""
+        weights, grads, velocities, norms = self._lists(named, "velocity", "norm")
+        torch._foreach_mul_(velocities, momentum)
+        torch._foreach_add_(velocities, grads)
+        ahead = torch._foreach_add(torch._foreach_mul(velocities, momentum), grads)
+        directions = orthogonalized([_matrix(g) for g in ahead])
+        for weight, direction, norm in zip(weights, directions, norms, strict=True):
+            weight.mul_(norm / weight.norm())
+            rows = weight.permute(0, 2, 3, 1)
+            rows.addcmul_(direction.reshape(rows.shape), rate * norm, value=-(len(weight) ** -0.5))
+
+
+def _matrix(filters: Tensor) -> Tensor:
+    return filters.permute(0, 2, 3, 1).flatten(1)  # a view, for channels-last weights
+
+
+def _rule(recipe: Recipe, network: Network, module: nn.Module, name: str, p: Tensor) -> Rule:
+    is_weight = name.endswith("weight") and p.ndim > 1
+    in_class_layer = module is network.class_layer
+    factor = 1.0 if name.startswith("head.") else recipe.conv_lr
+    factor *= recipe.backbone_lr if name.startswith("body.backbone.") else 1.0
+    kind: str = recipe.optimizer
+    if kind == "muon":
+        if not (is_weight and isinstance(module, nn.Conv2d) and not in_class_layer):
+            kind, factor = "adam", factor * (recipe.class_lr if is_weight else recipe.bias_lr)
+    else:
+        factor *= (1.0 if is_weight else recipe.bias_lr) * (recipe.class_lr if in_class_layer else 1.0)
+    return Rule(kind, factor, recipe.weight_decay if is_weight else 0.0)
+
+
+def orthogonalized(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Each matrix with its singular values taken near 1, by Newton-Schulz iteration.
+
+    The iteration runs on the small Gram matrices, batched by size, and meets each wide matrix only twice.
+    """
+    wide = [m.T if m.shape[0] > m.shape[1] else m for m in matrices]
+    wide = [m / (m.norm() + 1e-12) for m in wide]
+    a, b, c = _QUINTIC
+    results: dict[int, Tensor] = {}
+    for size in {len(m) for m in wide}:
+        members = [i for i, m in enumerate(wide) if len(m) == size]
+        gram = torch.stack([wide[i] @ wide[i].T for i in members])
+        product = None
+        for remaining in reversed(range(_ROUNDS)):
+            polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            polynomial.diagonal(dim1=1, dim2=2).add_(a)
+            product = polynomial if product is None else polynomial @ product
+            if remaining:
+                gram = polynomial @ gram @ polynomial
+        assert product is not None
+        results |= {i: factor @ wide[i] for i, factor in zip(members, product, strict=True)}
+    return [results[i].T if m.shape[0] > m.shape[1] else results[i] for i, m in enumerate(matrices)]

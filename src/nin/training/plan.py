@@ -1,0 +1,105 @@
+"""Everything that decides a run's result, with the recipe's open fields filled in from the data."""
+
+import math
+
+import numpy as np
+
+from nin.data.augmentation import Augmentation
+from nin.data.dataset import Dataset, working_size
+from nin.data.decode import Size
+from nin.data.named import NAMED_SETS
+from nin.models.card import Card
+from nin.models.spec import Architecture
+from nin.records import Record
+from nin.training.recipe import Recipe
+
+
+class Plan(Record, frozen=True, kw_only=True):
+    card: Card
+    recipe: Recipe  # with no open fields
+    seed: int
+    images: int  # to train on
+    data: str  # the data's fingerprint
+    init: str | None = None  # the fingerprint of the model that it starts from
+
+    @property
+    def epochs(self) -> int:
+        assert self.recipe.epochs is not None
+        return self.recipe.epochs
+
+    @property
+    def batch_size(self) -> int:
+        assert self.recipe.batch_size is not None
+        return self.recipe.batch_size
+
+    @property
+    def lr(self) -> float:
+        assert self.recipe.lr is not None
+        return self.recipe.lr
+
+    @property
+    def augmentation(self) -> Augmentation:
+        assert self.recipe.augmentation is not None
+        return self.recipe.augmentation
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.images // self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def describe(self) -> dict[str, str]:
+        spec = self.card.architecture
+        return {
+            "Network": f"{spec.name} on whole images at {spec.size[0]}x{spec.size[1]}, {spec.channels} channel(s)",
+            "Recipe": f"{self.recipe.name}: {self.epochs} epochs, batch {self.batch_size}, {self.recipe.optimizer} "
+            f"at rate {self.lr:.3g}, seed {self.seed}",
+            "Augmentation": self.augmentation.describe(),
+            "Class balance": "small classes are drawn more often" if self.recipe.balance else "as in the data",
+        }
+
+
+def choose_size(typical: Size, spec: Architecture) -> Size:
+    """The images' own shape, at no more pixels than the network is meant for."""
+    meant = round(math.sqrt(spec.size[0] * spec.size[1]))
+    if spec.backbone:  # its filters were learnt on large images, so small ones are enlarged
+        return working_size(typical, 128, meant, 32)
+    if spec.stem:
+        return working_size(typical)
+    return working_size(typical, meant if meant > 64 else 1, max(meant, 32), 4)
+
+
+def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool | None, fine_tuning: bool) -> Recipe:
+    images, counts = len(dataset.splits["train"]), dataset.counts("train")
+    if spec.backbone:
+        batch, epochs = 32 if images < 20_000 else 64, np.clip(round(5_000 / images), 4, 20)
+    else:
+        batch = 32 if images < 1_000 else 64 if images < 10_000 else 256
+        epochs = np.clip(round(45_000 / images), 12, 100)
+    batch = recipe.batch_size or min(batch, max(2, images))
+    epochs = recipe.epochs or int(epochs)
+
+    lr = recipe.lr
+    if lr is None and recipe.optimizer == "muon":
+        lr = 0.1 * math.sqrt(batch / 256) * (1 if spec.norm else 0.3) * (0.5 if fine_tuning else 1)
+    lr = lr or (0.001 if recipe.optimizer == "adam" else 0.05)
+
+    known = NAMED_SETS.get(dataset.name or "")
+    augmentation = recipe.augmentation or _augmentation(epochs, images, known is not None)
+    flip = augmentation.flip if flip is None else flip
+    augmentation = augmentation.replace(flip=bool(known and known.flip) if flip is None else flip)
+
+    uneven = known is None and counts.max() > 2 * counts[counts > 0].min()
+    balance = bool(uneven) if recipe.balance is None else recipe.balance
+    return recipe.replace(epochs=epochs, batch_size=batch, lr=lr, augmentation=augmentation, balance=balance)
+
+
+def _augmentation(epochs: int, images: int, named: bool) -> Augmentation:
+    """More of it the more often each image will be seen."""
+    base = Augmentation(flip=None, alternate_flips=True, shift=1 / 16, fill="reflection")
+    if named or images >= 20_000:
+        return base if epochs <= 20 else base.replace(shift=1 / 8, cutout=0.3)
+    # A reflected margin would show a mirror image, which may belong to another class.
+    return base.replace(fill="border", whole_pixels=False, shift=0.08, zoom=0.1, rotate=8, light=0.3)

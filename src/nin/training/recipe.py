@@ -1,0 +1,65 @@
+"""What a recipe is."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta
+
+from nin.data.augmentation import Augmentation
+from nin.data.splits import Holdout
+from nin.models.card import Preprocessing
+from nin.records import Fraction, NonNegative, Positive, Record
+
+# Points of (part of the run done, value), joined by straight lines. Two points at one place make a step.
+Curve = Annotated[tuple[tuple[NonNegative, NonNegative], ...], Meta(min_length=1, max_length=1000)]
+
+
+class Init(Record, frozen=True, kw_only=True):
+    """How convolutions and dense layers start. Their biases start at zero."""
+
+    kind: Literal["identity", "normal", "uniform"] = "identity"
+    # The deviation or the bound, layer by layer; the last serves for the rest.
+    scales: Annotated[tuple[Positive, ...], Meta(min_length=1)] = (0.05,)
+
+
+class Recipe(Record, frozen=True, kw_only=True):
+    """A field left at None is chosen from the data."""
+
+    name: str
+    arch: str
+    preprocessing: Preprocessing = "standardize"
+    init: Init = Init()
+    epochs: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    batch_size: Annotated[int, Meta(ge=2, le=1 << 20)] | None = None
+
+    optimizer: Literal["muon", "sgd", "adam"] = "sgd"  # under "muon", biases and the class layer take Adam
+    lr: Positive | None = None
+    schedule: Curve = ((0, 1), (1, 0))  # times `lr`
+    momentum: Curve = ((0, 0.9),)
+    nesterov: bool = False
+    weight_decay: NonNegative = 0.0  # on weights, never on biases or batch norm
+    # Factors on the rate.
+    bias_lr: NonNegative = 1.0  # biases and batch norm
+    class_lr: NonNegative = 1.0  # the class layer
+    conv_lr: NonNegative = 1.0  # all but a dense head
+    backbone_lr: NonNegative = 1.0
+
+    label_smoothing: Fraction = 0.0
+    augmentation: Augmentation | None = None
+    balance: bool | None = False  # draw small classes more often
+    settle_norm: bool = False  # measure batch norm's statistics afresh at the end, on unaugmented images
+
+    val: Fraction = 0.1
+    holdout: Holdout = "stratified"
+    calibrate: bool = True
+    show_test: bool = False  # log test accuracy each epoch, for display only
+
+    def __post_init__(self) -> None:
+        for curve in (self.schedule, self.momentum):
+            if [place for place, _ in curve] != sorted(place for place, _ in curve):
+                raise ValueError("the points of a schedule must be in order")
+
+
+def value_at(curve: Curve, done: float) -> float:
+    places, values = zip(*curve, strict=True)
+    return float(np.interp(done + 1e-12, places, values))  # the nudge takes a step's later value

@@ -1,0 +1,163 @@
+"""A run folder: its settings, checkpoint, metrics and TensorBoard events."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors
+import safetensors.torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from nin.errors import InputError
+from nin.files import PARTIAL, write_whole
+from nin.formats import MODEL_FILE
+from nin.training.plan import Plan
+
+RUN_VERSION = 1
+SETTINGS, CHECKPOINT, METRICS, REPORT = "settings.json", "checkpoint.safetensors", "metrics.jsonl", "report.html"
+EVENTS, _LOCK = "events.out.tfevents.nin", ".lock"
+
+Row = dict[str, float]  # one epoch's metrics
+
+
+@dataclass
+class Checkpoint:
+    step: int
+    seconds: float
+    history: list[Row]
+    tensors: dict[str, Tensor]
+
+
+class Run:
+    """The writer of one folder. With no folder, a run that keeps nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._lock: FileLock | None = None
+        self._made: list[Path] = []
+
+    def claim(self, resume: bool) -> bool:
+        """Take the folder, and say whether it holds a finished run."""
+        if (folder := self.folder) is None:
+            return False
+        try:
+            self._check_free(folder, resume)
+            self._made = [path for path in (folder, *folder.parents) if not path.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder / _LOCK)
+            lock.acquire(timeout=0)
+            self._lock = lock
+            self._check_free(folder, resume)
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {folder}. Wait for it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot keep a run in {folder}: {error.strerror}. Choose another --out.") from None
+        for leftover in folder.glob(f".*{PARTIAL}*"):
+            leftover.unlink()
+        return (folder / MODEL_FILE).exists()
+
+    @staticmethod
+    def _check_free(folder: Path, resume: bool) -> None:
+        if (folder / SETTINGS).exists():
+            if not resume:
+                raise InputError(f"{folder} holds a run already. Choose another --out, or go on with it by --resume.")
+        elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise InputError(f"{folder} is not empty, and is not a run. Choose a new or empty folder for --out.")
+
+    def release(self) -> None:
+        """Give the folder up. One that never got its settings is removed, if it was made for this run."""
+        if self._lock is None or self.folder is None:
+            return
+        unused = not (self.folder / SETTINGS).exists()
+        self._lock.release()
+        if unused:
+            with suppress(OSError):
+                (self.folder / _LOCK).unlink(missing_ok=True)
+                for path in self._made:
+                    path.rmdir()
+
+    def begin(self, plan: Plan) -> None:
+        self._write(SETTINGS, json.dumps(_settings(plan), indent=2).encode() + b"\n")
+
+    def has_progress(self) -> bool:
+        return bool(self.folder and any((self.folder / name).exists() for name in (CHECKPOINT, MODEL_FILE)))
+
+    def check_same(self, plan: Plan) -> None:
+        """Refuse to go on from work that was done on other data or settings."""
+        if self.folder is None or not self.has_progress():
+            return
+        try:
+            stored = msgspec.json.decode((self.folder / SETTINGS).read_bytes(), type=dict)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{self.folder / SETTINGS} is damaged ({error}). Start a new run.") from None
+        if stored.get("format_version") != RUN_VERSION:
+            raise InputError(f"{self.folder} has run format version {stored.get('format_version')}. Upgrade nin.")
+        then = Plan.parse(stored.get("plan"), f"settings in {self.folder}")
+        if then.data != plan.data:
+            raise InputError(
+                f"Cannot resume {self.folder}: the data has changed (its images, labels or validation split; "
+                f"{then.images:,} training images then, {plan.images:,} now). Restore it, or start a new run."
+            )
+        if changes := list(_differences(_settings(then)["plan"], _settings(plan)["plan"])):
+            raise InputError(
+                f"Cannot resume {self.folder}: {'; '.join(changes[:4])}. Repeat its settings, or start a new run."
+            )
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        if self.folder:
+            facts = {"step": checkpoint.step, "seconds": checkpoint.seconds, "history": checkpoint.history}
+            tensors = {name: t.detach().cpu().contiguous() for name, t in checkpoint.tensors.items()}
+            self._write(CHECKPOINT, safetensors.torch.save(tensors, {"nin-checkpoint": json.dumps(facts)}))
+
+    def restore(self) -> Checkpoint | None:
+        if self.folder is None or not (path := self.folder / CHECKPOINT).exists():
+            return None
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                return Checkpoint(**json.loads(file.metadata()["nin-checkpoint"]), tensors=tensors)
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}). Delete it to start the run afresh.") from None
+
+    def log(self, history: list[Row], first: int) -> None:
+        """Append the rows from `first` on. From 0, the logs are written anew, which drops what a crash left ahead."""
+        if self.folder is None:
+            return
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        mode = "ab" if first else "wb"
+        with (self.folder / METRICS).open(mode) as metrics, (self.folder / EVENTS).open(mode) as events:
+            records = RecordWriter(events)
+            if not first:
+                records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            for row in history[first:]:
+                metrics.write(json.dumps(row).encode() + b"\n")
+                event = Event(wall_time=time.time(), step=int(row["epoch"]))
+                for name in sorted(row.keys() - {"epoch", "step"}):
+                    event.summary.value.add(tag="/".join(reversed(name.split("_"))), simple_value=row[name])
+                records.write(event.SerializeToString())
+
+    def _write(self, name: str, content: bytes) -> None:
+        if self.folder:
+            write_whole(self.folder / name, content)
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    return {"format_version": RUN_VERSION, "plan": msgspec.json.decode(msgspec.json.encode(plan))}
+
+
+def _differences(then: Any, now: Any, name: str = "") -> Iterator[str]:
+    if isinstance(then, dict) and isinstance(now, dict):
+        for key in now:
+            yield from _differences(then.get(key), now[key], key)
+    elif then != now:
+        yield f"{name} was {then} and is now {now}" if len(f"{then}{now}") < 80 else f"its {name} differ"

@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from helpers import SMALL, blobs, cli, probabilities, save, untrained
+
+import nin
+from nin.formats import onnx as onnx_format
+from nin.models.spec import Block
+from nin.models.table import ARCHITECTURES, on_backbone
+
+UNSHARED = SMALL.replace(name="unshared", blocks=(Block(kind="unshared", window=3, widths=(2, 4)), SMALL.blocks[1]))
+MODELS = {name: (spec, "standardize") for name, spec in ARCHITECTURES.items()} | {
+    "paper": (ARCHITECTURES["nin-caffe"].replace(size=(12, 15)), "gcn-zca"),
+    "local-contrast": (SMALL, "local-contrast"),
+    "unshared": (UNSHARED, "scale"),
+    "backbone": (on_backbone("test_resnet").replace(size=(64, 96)), "standardize"),
+}
+
+
+@pytest.fixture(scope="module")
+def exported(run, tmp_path_factory):
+    path = tmp_path_factory.mktemp("onnx") / "m.onnx"
+    assert cli("export", run, path).code == 0
+    return path
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_onnx_matches_pytorch_from_the_same_files(name, tmp_path):
+    model = untrained(*MODELS[name], temperature=0.7)
+    paths = [save(tmp_path / f"{i}.jpg", image) for i, image in enumerate(blobs(3, (50, 70))[0])]
+    model.export(tmp_path / "m.onnx")
+    twin = nin.load(tmp_path / "m.onnx")
+    np.testing.assert_allclose(probabilities(twin, paths), probabilities(model, paths), atol=1e-4, rtol=0)
+    ours, theirs = (m.predict(paths[0])[0] for m in (model, twin))
+    assert (ours.maps is None and theirs.maps is None) or np.allclose(ours.maps, theirs.maps, atol=1e-3, rtol=1e-3)
+
+
+def test_the_file_is_folded_described_and_free_of_paths(exported):
+    proto = onnx.load(exported)
+    onnx.checker.check_model(proto, full_check=True)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    assert json.loads(metadata["classes"]) == ["blue", "green", "red"] and "40 wide by 24 high" in metadata["resize"]
+    assert "BatchNormalization" not in {node.op_type for node in proto.graph.node}
+    assert b".py" not in exported.read_bytes()
+
+
+def test_eval_predict_and_explain_do_not_import_pytorch(exported, photos, tmp_path):
+    image = next(photos.rglob("*.png"))
+    commands = [
+        ["eval", exported, photos, "--json", "--report", tmp_path / "r.html"],
+        ["predict", exported, image],
+        ["explain", exported, image, "--out", tmp_path, "--full-size"],
+        ["--help"],
+    ]
+    script = f"""
+import sys
+from nin.cli.app import app
+for command in {[list(map(str, command)) for command in commands]}:
+    assert not app(command, standalone_mode=False)
+assert "torch" not in sys.modules
+"""
+    output = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert json.loads(output.splitlines()[0]).items() >= {"split": "val", "count": 30, "accuracy": 1}.items()
+
+
+def test_a_large_image_has_the_same_maps(exported, run):
+    image = blobs(1, (71, 650))[0]
+    np.testing.assert_allclose(
+        *(nin.load(m).predict(image, full_size=True)[0].maps for m in (exported, run)), atol=1e-3
+    )
+
+
+def test_int8_reports_its_cost(run, photos, tmp_path):
+    facts = cli("export", run, tmp_path / "q.onnx", "--int8", "--data", photos, "--json").json
+    assert (
+        facts["count"] == 30 and facts["int8_accuracy"] == nin.load(tmp_path / "q.onnx").evaluate(photos).accuracy == 1
+    )
+    assert any(t.data_type == onnx.TensorProto.INT8 for t in onnx.load(tmp_path / "q.onnx").graph.initializer)
+
+
+def test_a_wrong_export_is_not_kept(run, tmp_path, monkeypatch):
+    (tmp_path / "m.onnx").write_text("earlier")
+    monkeypatch.setattr(onnx_format._Probabilities, "forward", lambda self, x: tuple(2 * t for t in self.model(x)))
+    with pytest.raises(nin.NinError, match="not kept"):
+        nin.load(run).export(tmp_path / "m.onnx")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    with pytest.raises(nin.InputError, match="damaged"):
+        nin.load(tmp_path / "m.onnx")
