@@ -71,6 +71,7 @@ def test_every_spelling_reads_as_the_clean_file(root, text):
         ("path,label,split\nimg/a.png,cat,tarin\n", "'tarin' in row 2"),
         ("a,b,c\nimg/a.png,cat,1\n", "no row of headings"),
         (CLEAN.replace("img/", "gone/"), "no such file"),
+        ("path,split\nimg/a.png,train\n", "no row of headings"),
         ("", "no row of headings"),
     ],
 )

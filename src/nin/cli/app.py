@@ -43,4 +43,4 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "reproduce": train.reproduce,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_command)
+    app.command(_name, short_help=_command.__doc__)(_command)

@@ -86,7 +86,7 @@ def _layout(name: str, lines: list[str]) -> tuple[list[str], dict[str, int], Ite
         images = [i for i, cell in enumerate(first) if has_image_suffix(cell)]
         if images and len(first) == 2:  # two columns explain themselves, whatever their headings
             return first, {"path": images[0], "label": 1 - images[0]}, _rows(name, lines[start:], delimiter, start)
-        if images:
+        if images or ("path" in columns and len(columns) > 1):
             break
     raise InputError(f"{name} has no row of headings with `path` and `label` (`split` and `group` are optional).")
 

@@ -31,7 +31,7 @@ def run_demo(out: Path | None, device: str | None = None, epochs: int = _EPOCHS)
     pictures.grid(
         [
             [(Image.fromarray(p.image(112)), truth) for p, truth in zip(predictions, model.classes, strict=True)],
-            [(p.overlay(side=112), f"{p.confidence:.0%} {p.label}") for p in predictions],
+            [(p.overlay(side=112), f"{p.confidence:.0%}: {p.label}") for p in predictions],
         ]
     ).save(folder / "maps.png")
     return evaluation, folder

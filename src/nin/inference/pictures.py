@@ -25,7 +25,7 @@ def overlay(image: np.ndarray, heat: np.ndarray) -> Image.Image:
 
 
 def sheet(image: np.ndarray, top: Sequence[tuple[str, float]], heats: np.ndarray, strongest: np.ndarray) -> Image.Image:
-    maps = [(overlay(image, heat), f"{p:.0%} {name}") for heat, (name, p) in zip(heats, top, strict=True)]
+    maps = [(overlay(image, heat), f"{p:.0%}: {name}") for heat, (name, p) in zip(heats, top, strict=True)]
     masked = [(Image.fromarray(np.where(mask[..., None], image, image // 8)), "top 10%") for mask in strongest]
     return grid([[(Image.fromarray(image), "image"), *maps], [None, *masked]])
 

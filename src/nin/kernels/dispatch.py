@@ -72,7 +72,7 @@ def _eligible(modules: Sequence[nn.Module], x: Tensor) -> bool:
 
 def _step(modules: Sequence[nn.Module], x: Tensor) -> tuple[Tensor, int]:
     """Run the first module, or the first two as one, and say how many that was."""
-    first = modules[0]
+    first, second = modules[0], modules[1] if len(modules) > 1 else None
     dropping = type(first) is nn.Dropout and first.training and 0 < first.p < 1
     least = 1 if dropping and _first_image.get() is not None else MIN_VALUES
     if x.numel() < least or x.dtype not in (torch.float32, torch.bfloat16):
@@ -82,8 +82,9 @@ def _step(modules: Sequence[nn.Module], x: Tensor) -> tuple[Tensor, int]:
     if dropping:
         return dropout.Dropout.apply(x, first.p, int(torch.randint(1 << 62, ())), _first_image.get() or 0), 1
     if type(first) is nn.Conv2d and _suits_winograd(first, x):
-        return winograd.Convolution.apply(x, first.weight, first.bias), 1
-    if type(first) is nn.BatchNorm2d and [type(m) for m in modules[1:2]] == [nn.ReLU] and _is_usual_norm(first, x):
+        pool = second if type(second) is nn.MaxPool2d and not second.return_indices else None
+        return winograd.Convolution.apply(x, first.weight, first.bias, pool), 1 + (pool is not None)
+    if type(first) is nn.BatchNorm2d and type(second) is nn.ReLU and _is_usual_norm(first, x):
         return norm.norm_relu(x, first), 2
     return first(x), 1
 

@@ -37,8 +37,8 @@ def _maxout(window: int, width: int, padding: int, pool: int, max_norm: float, d
 _NIN = _classic("nin", (5, 192, 160, 96), (5, 192, 192, 192), (3, 192, 192))
 
 _MODERN = (
-    _modern("nin-fast", (True, 64, 64), (False, 128, 128), (True, 160, 160), (False, 192, 192), (False, 192, 160)),
-    _modern("nin-tiny", (True, 32, 32), (True, 96, 96), (False, 128, 128), (True, 128, 128), (False, 192, 192)),
+    _modern("nin-fast", (True, 96, 96), (True, 192, 192), (False, 208, 208), (False, 160, 256)),
+    _modern("nin-tiny", (True, 40, 40), (True, 96, 96), (False, 128, 128), (False, 112, 160)),
 )
 
 _TABLE = (

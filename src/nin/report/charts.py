@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 WIDTH, HEIGHT = 440, 250
-LEFT, RIGHT, TOP, BOTTOM = 50, 424, 12, 210
+LEFT, RIGHT, TOP, BOTTOM = 50, 418, 12, 210
 
 Points = Sequence[tuple[float, float]]
 Tick = tuple[float, str]

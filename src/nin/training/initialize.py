@@ -24,6 +24,8 @@ def initialize(model: Model, init: Init, images: Images, source: Model | None = 
     """Start from nothing, from a pretrained backbone, or from all that `source` has in common with `model`."""
     start_weights(model.network, init)
     if source is not None:
+        for weight in model.network.class_layer.parameters():  # little to unlearn, if the classes are new
+            weight.mul_(0.1 if weight.ndim > 1 else 1)
         _inherit(model, source)
         return
     if isinstance(backbone := getattr(model.network.body, "backbone", None), Backbone):
@@ -68,7 +70,6 @@ def start_weights(network: Network, init: Init) -> None:
         elif init.kind == "uniform":
             module.weight.uniform_(-scale, scale)
         elif module is network.class_layer:
-            module.weight.mul_(0.1)  # little to unlearn, in a short run
             if module.bias is not None:  # well above zero, where a ReLU after it cannot die
                 module.bias.fill_(1)
         elif network.architecture.norm and isinstance(module, nn.Conv2d):  # pass on what comes in, add random filters
