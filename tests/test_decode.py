@@ -53,7 +53,7 @@ def test_exif_rotation(tmp_path, suffix, orientation):
         else save(tmp_path / "a.tiff", STORED[orientation], exif=exif)
     )
     assert np.abs(nin.read_image(path).astype(int) - PICTURE).mean() < 6
-    assert decode.decode(path, (8, 8)).size == (32, 48)
+    assert decode.decode(path, (8, 8)).size == decode.measure(path) == (32, 48)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_format_version_1_opens_and_answers_as_it_did():
 def test_a_stored_run_resumes(tmp_path):
     for path in (STORED / "stopped-run").iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    model = nin.train(STORED / "data.npz", out=tmp_path, recipe=STORED / "recipe.toml", resume=True)
+    model = nin.train(STORED / "data.npz", out=tmp_path, resume=True)
     assert model.history[0] == json.loads((STORED / "stopped-run/metrics.jsonl").read_text().splitlines()[0])
     assert len(model.history) == 3
 

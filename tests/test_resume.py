@@ -68,7 +68,7 @@ def test_a_signal_saves_and_the_run_goes_on_exactly(tmp_path, monkeypatch, capsy
         train(tmp_path, resume=True, epochs=4)
     with pytest.raises(nin.InputError, match="data has changed"):
         train(tmp_path, resume=True, x=255 - X)
-    train(tmp_path, resume=True)
+    nin.train(X, Y, out=tmp_path, resume=True)  # what is left out comes from the run
     assert "step 10 of 21" in capsys.readouterr().err
     assert_identical(tmp_path, unbroken)
 

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import COLOURS, SMALL, blobs, cli, probabilities, write_blobs
+from helpers import COLOURS, SMALL, blobs, cli, probabilities, save, write_blobs
 from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -81,6 +81,15 @@ def test_handedness_and_evidence_at_the_far_end_survive():
     wedge = np.triu(np.full((8, 8), 255))
     x[y == 0, 1:9, 88:96], x[y == 1, 1:9, 88:96] = wedge, wedge[:, ::-1]
     assert nin.train(x, y, arch=SMALL, epochs=12, batch_size=16).evaluate(x, y).accuracy == 1
+
+
+def test_twelve_bit_images_keep_their_rule_in_the_model(tmp_path):
+    for i, image in enumerate(blobs(30, classes=2)[0]):
+        save(tmp_path / "data" / "ab"[i % 2] / f"{i}.png", image[..., 1].astype(np.uint16) * 16)
+    nin.train(tmp_path / "data", out=tmp_path / "run", arch=SMALL, epochs=20)
+    model = nin.load(tmp_path / "run")
+    assert model.card.value_range == (0, 4095)
+    assert [p.label for p in model.predict(tmp_path / "data")] == ["a"] * 15 + ["b"] * 15
 
 
 def test_bfloat16(monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,12 +11,17 @@ from contextlib import contextmanager
 log = logging.getLogger("nin")
 
 
+def plain(text: object) -> str:
+    """Users' text with its control characters written as escapes, so that it cannot drive a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))
+
+
 class _Stderr(logging.Handler):
     """Looks `sys.stderr` up each time, since a progress bar swaps it to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.WARNING or os.environ.get("RANK", "0") == "0":
-            print("warning: " * (record.levelno == logging.WARNING) + record.getMessage(), file=sys.stderr)
+            print("warning: " * (record.levelno == logging.WARNING) + plain(record.getMessage()), file=sys.stderr)
 
 
 log.addHandler(_Stderr())

@@ -9,14 +9,14 @@ from nin.errors import InputError
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    """The named device if it works; with no name, a CUDA GPU, else Apple's, else the CPU."""
+    """The named device if it works; with no name, a CUDA GPU, else the CPU."""
     if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(f"cuda:{name}" if str(name).isdigit() else str(name))
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"There is no device {name!r} here. Use cpu, cuda, cuda:N or mps, or leave it out.") from None
+        raise InputError(f"There is no device {name!r} here. Use cpu, cuda or cuda:N, or leave it out.") from None
     return device
 
 

@@ -2,6 +2,7 @@
 
 import sys
 
+from nin.console import plain
 from nin.errors import NinError
 
 
@@ -13,7 +14,7 @@ def main() -> None:
     try:
         app(prog_name="nin")
     except NinError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {plain(error)}", file=sys.stderr)
         sys.exit(error.exit_code)
     except OSError as error:
         print(f"error: {error.strerror or error}{f': {error.filename}' * bool(error.filename)}", file=sys.stderr)

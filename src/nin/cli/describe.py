@@ -8,7 +8,8 @@ from typer import Argument
 
 import nin
 from nin.cli.options import Data, Device, Json, Model, option
-from nin.cli.printing import percent, plain, print_json, print_table
+from nin.cli.printing import percent, print_json, print_table
+from nin.console import plain
 from nin.errors import InputError
 
 _ROWS = 40  # of a list on a terminal; the JSON has them all

@@ -15,7 +15,7 @@ Data = Annotated[
 ]
 Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a .safetensors or .onnx file, or cifar10.")]
 Images = Annotated[list[Path], Argument(metavar="PATH...", help="Image files, and folders of them.", readable=False)]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, the best one here.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

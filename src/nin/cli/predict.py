@@ -11,7 +11,8 @@ import typer
 
 import nin
 from nin.cli.options import Device, Images, Json, Model, option
-from nin.cli.printing import plain, print_json, spreadsheet_text
+from nin.cli.printing import print_json, spreadsheet_text
+from nin.console import plain
 from nin.errors import InputError, some, unknown
 
 if TYPE_CHECKING:

@@ -1,18 +1,14 @@
 """Results on stdout."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from nin.console import plain
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, ensure_ascii=False))
-
-
-def plain(text: object) -> str:
-    """Users' text with its control characters written as escapes, so that it cannot drive a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))
 
 
 def percent(value: float | None) -> str:

@@ -103,9 +103,10 @@ def typical_size(listing: Listing) -> Size:
     return height, width
 
 
-def working_size(typical: Size, least: int = 1, most: int = 64, multiple: int = 8) -> Size:
+def working_size(typical: Size, least: int = 1, most: int | None = None, multiple: int = 8) -> Size:
     """A size of the images' own shape, with as many pixels as a square of a side from `least` to `most`."""
     side = math.sqrt(typical[0] * typical[1])
+    most = most or (96 if side >= 150 else 64)  # large pictures tend to have fine detail that tells classes apart
     if least <= side <= most:
         return typical
     side = min(max(side, least), most)

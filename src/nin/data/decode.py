@@ -19,6 +19,7 @@ from nin.errors import ImageError
 MAX_PIXELS = 160_000_000
 BACKGROUND = (255, 255, 255)
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000")
+_TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 Source = str | os.PathLike | bytes | Image.Image | np.ndarray
 Size = tuple[int, int]  # height, width
@@ -46,12 +47,12 @@ def decode(source: Source, size: Size | None, value_range: ValueRange | None = N
     if isinstance(source, np.ndarray):
         return _decode_array(source, size, value_range, channels)
     with _opened(source) as image:
-        original, profile = _upright_size(image), image.info.get("icc_profile")
+        original, profile = (image.height, image.width), image.info.get("icc_profile")
         if size and image is not source:  # a JPEG decodes at up to an eighth of its side, but no less than twice ours
             image.draft(None, (2 * max(size),) * 2)
         image, extremes = _eight_bits(image, source, value_range)
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            image = ImageOps.exif_transpose(image)
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) != 1:
+            image, original = ImageOps.exif_transpose(image), original[::-1] if orientation in _TURNED else original
         pixels = np.array(_to_srgb(_resized(_opaque(image), size), profile))
     return Decoded(to_channels(pixels, channels), original, extremes)
 
@@ -59,7 +60,9 @@ def decode(source: Source, size: Size | None, value_range: ValueRange | None = N
 def measure(source: Source) -> Size:
     """The upright size, from the header alone."""
     with _opened(source) as image:
-        return _upright_size(image)
+        # Pillow reports a TIFF's size upright already. The base class's `getexif` does not load a PNG to look.
+        turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _TURNED
+        return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def to_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
@@ -119,12 +122,6 @@ def _opened(source: Source) -> Iterator[Image.Image]:
         raise ImageError("the file is empty" if empty else "it is not an image in a known format") from None
     except Exception as error:  # Pillow's many decoders raise many kinds
         raise ImageError(getattr(error, "strerror", None) or f"it is damaged: {error}") from None
-
-
-def _upright_size(image: Image.Image) -> Size:
-    # Pillow reports a TIFF's size upright already.
-    turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def _eight_bits(image: Any, source: Source, value_range: ValueRange | None) -> tuple[Image.Image, ValueRange | None]:

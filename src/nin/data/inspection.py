@@ -10,7 +10,7 @@ from nin.data.dataset import Dataset, load, typical_size, working_size
 from nin.data.duplicates import find_copies
 from nin.data.sources import open_source
 from nin.data.splits import with_validation
-from nin.errors import some
+from nin.errors import InputError, some
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Inspection:
 
 def inspect(data: Any, val: float = 0.0) -> Inspection:
     """Read all of `data` and give an account of it. With `val`, as `train` would split it at that fraction."""
+    if not 0 <= val < 1:
+        raise InputError(f"--val is a fraction from 0 up to 1, not {val:g}.")
     listing = open_source(data)
     dataset = load(listing, working_size(typical_size(listing)))
     return inspect_dataset(with_validation(dataset, val) if val else dataset)

@@ -18,20 +18,24 @@ _SVHN_PER_CLASS = (400, 200)  # from `train`, and from `extra`
 _REMEMBERED = np.dtype([("key", "u8"), ("held", "?")])
 
 
+def default_fraction(dataset: Dataset) -> float:
+    """A tenth, unless that is far more than calibration and a report need."""
+    return min(0.1, max(2_000, 20 * len(dataset.classes)) / len(dataset.splits["train"]))
+
+
 def with_validation(dataset: Dataset, fraction: float, rule: Holdout = "stratified") -> Dataset:
-    """Hold out part of the training images, unless the source has a validation split. 0 means no validation."""
+    """Hold out part of the training images, unless the source has a validation split."""
     splits = dict(dataset.splits)
-    if not fraction:
-        splits.pop("val", None)
-    elif "val" not in splits and (images := splits.get("train")):
+    if fraction and "val" not in splits and (images := splits.get("train")):
         if rule == "last":
             held = np.arange(len(images)) >= len(images) - round(fraction * len(images))
         elif rule == "svhn":
             held = _svhn(images)
+        elif images.part.files:  # the default shrinks as a large set grows, and is still the same split
+            which = "default" if fraction == default_fraction(dataset) else fraction
+            held = _remembering(images, fraction, f"{dataset.origin} {which}")
         else:
-            held = (
-                _remembering(images, fraction, dataset.origin) if images.part.files else _stratified(images, fraction)
-            )
+            held = _stratified(images, fraction)
         if held.any() and not held.all():
             del splits["train"]
             splits = {"train": images.take(~held), "val": images.take(held), **splits}
@@ -48,9 +52,9 @@ def _svhn(images: Images) -> np.ndarray:
     return held
 
 
-def _remembering(images: Images, fraction: float, origin: str) -> np.ndarray:
+def _remembering(images: Images, fraction: float, name: str) -> np.ndarray:
     """The cache remembers each file's side, so that images added later move no old one across."""
-    path = cache_folder("splits") / xxhash.xxh3_64_hexdigest(os.fsencode(f"{origin} {fraction}"))
+    path = cache_folder("splits") / xxhash.xxh3_64_hexdigest(os.fsencode(name))
     before = np.fromfile(path, _REMEMBERED) if path.exists() else np.empty(0, _REMEMBERED)
     now = np.empty(len(images), _REMEMBERED)
     now["key"] = images.fact("key")

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,7 +91,8 @@ def store_files(
             target.unlink(missing_ok=True)
             raise
         for stale in set(entry.iterdir()) - {target, entry / "index"}:
-            stale.unlink()
+            with suppress(OSError):  # Windows keeps a file that is mapped
+                stale.unlink()
         return _open_entry(entry, size)[1]
 
 

@@ -70,7 +70,7 @@ def reproduce(
         length = arm.recipe.epochs * scale
         epochs, part = max(1, round(length)), min(1.0, length)
         ran = f"{epochs * part:.3g} of {arm.recipe.epochs} epochs"
-        log.info(f"\n{arm.name}: {ran}")
+        log.info(f"== {arm.name}: {ran}")
         folder = out / "arms" / _folder_name(arm, listing, epochs * part, seed)
         recipe = arm.recipe.replace(show_test=True)
         try:

@@ -88,7 +88,9 @@ def held_out(engine: Engine, data: Any) -> tuple[Dataset, str]:
         return dataset, split
     images = dataset.splits["train"]
     trained, validated = (np.isin(images.fact("key"), engine.seen.get(name, [])) for name in ("train", "val"))
-    if trained.any() and (validated & ~trained).any():
+    # It is the run's own data if the run knew most of it, or if it has most of the run's validation images.
+    own = (trained | validated).mean() >= 0.5 or 2 * validated.sum() >= len(engine.seen.get("val", []))
+    if own and trained.any() and (validated & ~trained).any():
         return replace(dataset, splits={"val": images.take(validated & ~trained)}), "val"
     return dataset, "all"
 

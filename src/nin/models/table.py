@@ -18,9 +18,8 @@ def _classic(name: str, *blocks: tuple[Any, ...], **settings: Any) -> Architectu
 
 
 def _modern(name: str, *blocks: tuple[Any, ...]) -> Architecture:
-    """3x3 blocks of (halves the maps, *widths) behind a whitening stem, with batch norm and a linear class layer."""
-    halve = Pool(window=2, stride=2, place="inside")
-    *first, last = (Block(window=3, widths=b[1:], pool=halve if b[0] else None) for b in blocks)
+    """3x3 blocks of (where it halves the maps, *widths) behind a whitening stem, with a linear class layer."""
+    *first, last = (Block(window=3, widths=b[1:], pool=b[0] and Pool(window=2, place=b[0])) for b in blocks)
     last = last.replace(widths=(*last.widths, "classes"), linear_output=True)
     return Architecture(
         name=name, blocks=(*first, last), stem=Stem(), norm=Norm(momentum=0.4, learn_scale=False), bias=False
@@ -37,8 +36,8 @@ def _maxout(window: int, width: int, padding: int, pool: int, max_norm: float, d
 _NIN = _classic("nin", (5, 192, 160, 96), (5, 192, 192, 192), (3, 192, 192))
 
 _MODERN = (
-    _modern("nin-fast", (True, 96, 96), (True, 192, 192), (False, 208, 208), (False, 160, 256)),
-    _modern("nin-tiny", (True, 40, 40), (True, 96, 96), (False, 128, 128), (False, 112, 160)),
+    _modern("nin-fast", ("inside", 96, 96), ("after", 192, 192), (None, 208, 208), (None, 160, 256)),
+    _modern("nin-tiny", ("inside", 40, 40), ("after", 96, 96), (None, 128, 128), (None, 112, 160)),
 )
 
 _TABLE = (
@@ -90,10 +89,14 @@ def on_backbone(name: str) -> Architecture:
 
 
 def adapted(
-    spec: Architecture, size: tuple[int, int] | None = None, channels: int | None = None, classes: int | None = None
+    spec: Architecture,
+    size: tuple[int, int] | None = None,
+    channels: int | None = None,
+    classes: int | None = None,
+    keep_strides: bool = False,
 ) -> Architecture:
     """`spec` for other images or classes. `nin-fast` and `nin-tiny` also change their strides to suit the size."""
-    rescales = spec in _MODERN
+    rescales = spec in _MODERN and not keep_strides
     given = {"size": size, "channels": channels, "classes": classes}
     spec = spec.replace(**{name: value for name, value in given.items() if value is not None}).checked()
     return _rescaled(spec) if rescales else spec

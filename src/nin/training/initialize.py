@@ -17,24 +17,46 @@ from nin.training.recipe import Init
 _FIT_VALUES = 1 << 22  # at a time
 _STANDARDIZE_VALUES = 1 << 28  # in all; CIFAR has fewer
 _STEM_VALUES = 1 << 21
+_PROBE_IMAGES = 512
+_LOGIT_GAP = 5.0
 
 
 @torch.no_grad()
-def initialize(model: Model, init: Init, images: Images, source: Model | None = None) -> None:
+def initialize(model: Model, init: Init, images: Images, source: Model | None, device: torch.device) -> None:
     """Start from nothing, from a pretrained backbone, or from all that `source` has in common with `model`."""
     start_weights(model.network, init)
+    backbone = getattr(model.network.body, "backbone", None)
     if source is not None:
-        for weight in model.network.class_layer.parameters():  # little to unlearn, if the classes are new
-            weight.mul_(0.1 if weight.ndim > 1 else 1)
         _inherit(model, source)
-        return
-    if isinstance(backbone := getattr(model.network.body, "backbone", None), Backbone):
+    elif isinstance(backbone, Backbone):
         for buffer, values in zip(model.preprocess.buffers(), backbone.load_pretrained(), strict=True):
             buffer.copy_(values)
+    else:
+        fit_preprocessing(model, images)
+        if isinstance(stem := getattr(model.network.body, "stem", None), layers.WhiteningStem):
+            stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES)))))
         return
-    fit_preprocessing(model, images)
-    if isinstance(stem := getattr(model.network.body, "stem", None), layers.WhiteningStem):
-        stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES)))))
+    if source is None or source.card.classes != model.card.classes:
+        _fit_class_layer(model.to(device), images, device)
+
+
+def _fit_class_layer(model: Model, images: Images, device: torch.device) -> None:
+    """Solve for a new class layer by ridge regression, so that its first gradients do not wreck the features under it."""
+    layer, classes = model.network.class_layer, len(model.card.classes)
+    if not (isinstance(layer, nn.Conv2d) and layer.weight.shape[0] == classes and layer.kernel_size == (1, 1)):
+        return
+    index = np.random.default_rng(0).permutation(len(images))[: max(_PROBE_IMAGES, 4 * classes)]
+    means: list[Tensor] = []
+    for module in model.modules():
+        module.training = isinstance(module, nn.BatchNorm2d)
+    with layer.register_forward_pre_hook(lambda _, inputs: means.append(inputs[0].mean((2, 3)).cpu().double())):
+        for chosen in np.array_split(index, max(1, len(index) // 32)):
+            model(torch.from_numpy(images.pixels(chosen)).to(device))
+    features, labels = torch.cat(means), torch.from_numpy(images.labels[index]).long()
+    weighted = features.T / torch.bincount(labels)[labels] / classes  # every class counts alike
+    ridge = (features.var(0).mean() + 1e-6) * torch.eye(features.shape[1])
+    targets = _LOGIT_GAP * (nn.functional.one_hot(labels, classes).double() - 1 / classes)
+    layer.weight.copy_(torch.linalg.solve(weighted @ features + ridge, weighted @ targets).T[:, :, None, None])
 
 
 @torch.no_grad()
@@ -75,6 +97,8 @@ def start_weights(network: Network, init: Init) -> None:
         elif network.architecture.norm and isinstance(module, nn.Conv2d):  # pass on what comes in, add random filters
             nn.init.dirac_(module.weight[: module.in_channels])
             module.weight.mul_(module.out_channels**0.5 / module.weight.norm())
+        elif network.architecture.backbone and module.weight.shape[0] == module.weight.shape[1]:
+            nn.init.dirac_(module.weight)
         else:  # without batch norm, the scale has to be right from the start
             rectified = network.architecture.blocks[0].kind != "maxout"
             nn.init.kaiming_normal_(module.weight, nonlinearity="relu" if rectified else "linear")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class Rule:
     kind: str
     factor: float
     decay: float
+    momentum: float | None = None  # in place of the recipe's
 
 
 class Optimizer:
@@ -48,7 +50,7 @@ class Optimizer:
         for rule, named in self.groups.items():
             live = {name: p for name, p in named.items() if p.grad is not None}
             if live:
-                getattr(self, f"_{rule.kind}")(live, rate * rule.factor, momentum, rule.decay)
+                getattr(self, f"_{rule.kind}")(live, rate * rule.factor, rule.momentum or momentum, rule.decay)
         for module in self.constrained:
             module.constrain()
 
@@ -56,7 +58,7 @@ class Optimizer:
         grads = [p.grad for p in named.values() if p.grad is not None]
         return list(named.values()), grads, *([self.state[f"{name}.{slot}"] for name in named] for slot in slots)
 
-    def _sgd(self, named: dict[str, Tensor], rate: Tensor, momentum: Tensor, decay: float) -> None:
+    def _sgd(self, named: dict[str, Tensor], rate: Tensor, momentum: Any, decay: float) -> None:
         """As Keras, cuda-convnet and pylearn2 have it, with the rate inside the velocity."""
         weights, grads, velocities = self._lists(named, "velocity")
         steps = torch._foreach_mul(torch._foreach_add(grads, weights, alpha=decay), -rate)
@@ -66,7 +68,7 @@ class Optimizer:
             torch._foreach_add_(weights, steps)
         torch._foreach_add_(weights, torch._foreach_mul(velocities, momentum) if self.nesterov else velocities)
 
-    def _adam(self, named: dict[str, Tensor], rate: Tensor, momentum: Tensor, decay: float) -> None:
+    def _adam(self, named: dict[str, Tensor], rate: Tensor, momentum: Any, decay: float) -> None:
         weights, grads, means, squares = self._lists(named, "velocity", "square")
         (first, second), steps = _ADAM_BETAS, self.state["steps"]
         torch._foreach_lerp_(means, grads, 1 - first)
@@ -79,7 +81,7 @@ class Optimizer:
         corrected = rate * (1 - second**steps).sqrt() / (1 - first**steps)
         torch._foreach_addcdiv_(weights, torch._foreach_mul(means, -corrected), scales)
 
-    def _muon(self, named: dict[str, Tensor], rate: Tensor, momentum: Tensor, decay: float) -> None:
+    def _muon(self, named: dict[str, Tensor], rate: Tensor, momentum: Any, decay: float) -> None:
         """Each weight is held at its first norm, so `rate` is the step's length relative to it."""
         weights, grads, velocities, norms = self._lists(named, "velocity", "norm")
         torch._foreach_mul_(velocities, momentum)
@@ -97,17 +99,19 @@ def _matrix(filters: Tensor) -> Tensor:
 
 
 def _rule(recipe: Recipe, network: Network, module: nn.Module, name: str, p: Tensor) -> Rule:
-    is_weight = name.endswith("weight") and p.ndim > 1
+    spec, is_weight = network.architecture, name.endswith("weight") and p.ndim > 1
     in_class_layer = module is network.class_layer
     factor = 1.0 if name.startswith("head.") else recipe.conv_lr
     factor *= recipe.backbone_lr if name.startswith("body.backbone.") else 1.0
-    kind: str = recipe.optimizer
-    if kind == "muon":
-        if not (is_weight and isinstance(module, nn.Conv2d) and not in_class_layer):
-            kind, factor = "adam", factor * (recipe.class_lr if is_weight else recipe.bias_lr)
-    else:
-        factor *= (1.0 if is_weight else recipe.bias_lr) * (recipe.class_lr if in_class_layer else 1.0)
-    return Rule(kind, factor, recipe.weight_decay if is_weight else 0.0)
+    factor *= (1.0 if is_weight else recipe.bias_lr) * (recipe.class_lr if in_class_layer else 1.0)
+    decay = recipe.weight_decay if is_weight else 0.0
+    if recipe.optimizer != "muon" or (is_weight and isinstance(module, nn.Conv2d) and not in_class_layer):
+        return Rule(recipe.optimizer, factor, decay)
+    # What Muon leaves. SGD does best, but needs the steady gradients that batch norm with a fixed scale gives.
+    if spec.norm and not spec.norm.learn_scale and spec.has_maps and not spec.bias:
+        by_classes = min(max(spec.classes / 10, 0.5), 10)  # a class's gradient shrinks as the classes multiply
+        return Rule("sgd", factor * (0.38 * by_classes if is_weight else 7.7), decay, 0.85)
+    return Rule("adam", factor * (0.03 if is_weight else 0.2), decay)
 
 
 def orthogonalized(matrices: Sequence[Tensor]) -> list[Tensor]:

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from nin.data.augmentation import Augmentation
 from nin.data.dataset import Dataset, working_size
 from nin.data.decode import Size
@@ -74,16 +72,16 @@ def choose_size(typical: Size, spec: Architecture) -> Size:
 def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool | None, fine_tuning: bool) -> Recipe:
     images, counts = len(dataset.splits["train"]), dataset.counts("train")
     if spec.backbone:
-        batch, epochs = 32 if images < 20_000 else 64, np.clip(round(5_000 / images), 4, 20)
+        epochs = recipe.epochs or min(max(round(5_000 / images), 4), 20)
+        batch = 32 if images < 20_000 else 64
     else:
-        batch = 32 if images < 1_000 else 64 if images < 10_000 else 256
-        epochs = np.clip(round(45_000 / images), 12, 100)
+        epochs = recipe.epochs or min(max(round(36_000 / images), 14), 100)
+        batch = 32 if images < 1_000 else 64 if images < 10_000 else 128 if images * epochs < 400_000 else 256
     batch = recipe.batch_size or min(batch, max(2, images))
-    epochs = recipe.epochs or int(epochs)
 
     lr = recipe.lr
     if lr is None and recipe.optimizer == "muon":
-        lr = 0.1 * math.sqrt(batch / 256) * (1 if spec.norm else 0.3) * (0.5 if fine_tuning else 1)
+        lr = 0.095 * math.sqrt(batch / 256) * (1 if spec.norm else 0.3) * (0.5 if fine_tuning else 1)
     lr = lr or (0.001 if recipe.optimizer == "adam" else 0.05)
 
     known = NAMED_SETS.get(dataset.name or "")
@@ -100,6 +98,8 @@ def _augmentation(epochs: int, images: int, named: bool) -> Augmentation:
     """More of it the more often each image will be seen."""
     base = Augmentation(flip=None, alternate_flips=True, shift=1 / 16, fill="reflection")
     if named or images >= 20_000:
-        return base if epochs <= 20 else base.replace(shift=1 / 8, cutout=0.3)
+        if epochs <= 5:
+            return base.replace(shift=1 / 32)
+        return base.replace(light=0.15) if epochs <= 20 else base.replace(shift=1 / 8, light=0.15, cutout=0.3)
     # A reflected margin would show a mirror image, which may belong to another class.
     return base.replace(fill="border", whole_pixels=False, shift=0.08, zoom=0.1, rotate=8, light=0.3)

@@ -32,7 +32,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     batch_size: Annotated[int, Meta(ge=2, le=1 << 20)] | None = None
 
-    optimizer: Literal["muon", "sgd", "adam"] = "sgd"  # under "muon", biases and the class layer take Adam
+    optimizer: Literal["muon", "sgd", "adam"] = "sgd"  # Muon leaves biases and the class layer to one of the others
     lr: Positive | None = None
     schedule: Curve = ((0, 1), (1, 0))  # times `lr`
     momentum: Curve = ((0, 0.9),)
@@ -49,7 +49,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     balance: bool | None = False  # draw small classes more often
     settle_norm: bool = False  # measure batch norm's statistics afresh at the end, on unaugmented images
 
-    val: Fraction = 0.1
+    val: Fraction | None = None
     holdout: Holdout = "stratified"
     calibrate: bool = True
     show_test: bool = False  # log test accuracy each epoch, for display only

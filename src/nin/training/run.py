@@ -72,7 +72,7 @@ class Run:
         elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
             raise InputError(f"{folder} is not empty, and is not a run. Choose a new or empty folder for --out.")
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Give the folder up. One that never got its settings is removed, if it was made for this run."""
         if self._lock is None or self.folder is None:
             return
@@ -90,18 +90,22 @@ class Run:
     def has_progress(self) -> bool:
         return bool(self.folder and any((self.folder / name).exists() for name in (CHECKPOINT, MODEL_FILE)))
 
-    def check_same(self, plan: Plan) -> None:
-        """Refuse to go on from work that was done on other data or settings."""
+    def earlier_plan(self) -> Plan | None:
+        """The plan of the work that the folder holds, if it holds any."""
         if self.folder is None or not self.has_progress():
-            return
+            return None
         try:
             stored = msgspec.json.decode((self.folder / SETTINGS).read_bytes(), type=dict)
-        except msgspec.DecodeError as error:
+        except (OSError, msgspec.DecodeError) as error:
             raise InputError(f"{self.folder / SETTINGS} is damaged ({error}). Start a new run.") from None
         if stored.get("format_version") != RUN_VERSION:
             raise InputError(f"{self.folder} has run format version {stored.get('format_version')}. Upgrade nin.")
-        then = Plan.parse(stored.get("plan"), f"settings in {self.folder}")
-        if then.data != plan.data:
+        return Plan.parse(stored.get("plan"), f"settings in {self.folder}")
+
+    def check_same(self, then: Plan, plan: Plan) -> None:
+        """Refuse to go on from work that was done on other data or settings."""
+        resplit = (then.recipe.val, then.card.architecture.size) != (plan.recipe.val, plan.card.architecture.size)
+        if then.data != plan.data and not resplit:
             raise InputError(
                 f"Cannot resume {self.folder}: the data has changed (its images, labels or validation split; "
                 f"{then.images:,} training images then, {plan.images:,} now). Restore it, or start a new run."
