@@ -41,7 +41,7 @@ def initialize(model: Model, init: Init, images: Images, source: Model | None, d
 
 
 def _fit_class_layer(model: Model, images: Images, device: torch.device) -> None:
-    """Solve for a new class layer by ridge regression, so that its first gradients do not wreck the features under it."""
+    """Solve for a new class layer by ridge regression, so that early gradients do not wreck the features."""
     layer, classes = model.network.class_layer, len(model.card.classes)
     if not (isinstance(layer, nn.Conv2d) and layer.weight.shape[0] == classes and layer.kernel_size == (1, 1)):
         return
