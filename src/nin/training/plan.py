@@ -73,7 +73,7 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
     images, counts = len(dataset.splits["train"]), dataset.counts("train")
     if spec.backbone:
         epochs = recipe.epochs or min(max(round(5_000 / images), 4), 20)
-        batch = 32 if images < 20_000 else 64
+        batch = 16 if images < 1_000 else 32 if images < 20_000 else 64
     else:
         epochs = recipe.epochs or min(max(round(36_000 / images), 14), 100)
         batch = 32 if images < 1_000 else 64 if images < 10_000 else 128 if images * epochs < 400_000 else 256
