@@ -28,7 +28,9 @@ class Inspection:
     groups_across_splits: list[str]
 
     def headline(self) -> str:
-        counts = ", ".join(f"{sum(counts.values()):,} {split}" for split, counts in self.splits.items())
+        counts = ", ".join(
+            f"{sum(counts.values()):,} {split}".removesuffix(" all") for split, counts in self.splits.items()
+        )
         low, high = ("{}x{}".format(*self.sizes[key]) for key in ("smallest", "largest"))
         kind = {1: "grey", 3: "colour"}.get(self.channels, f"{self.channels}-channel")
         sizes = low if low == high else f"{low} to {high}"

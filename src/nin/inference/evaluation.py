@@ -92,7 +92,7 @@ def held_out(engine: Engine, data: Any) -> tuple[Dataset, str]:
     own = (trained | validated).mean() >= 0.5 or 2 * validated.sum() >= len(engine.seen.get("val", []))
     if own and trained.any() and (validated & ~trained).any():
         return replace(dataset, splits={"val": images.take(validated & ~trained)}), "val"
-    return dataset, "all"
+    return replace(dataset, splits={"all": images}), "all"
 
 
 def _named_like(listing: Listing, classes: Sequence[str]) -> Listing:

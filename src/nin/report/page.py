@@ -23,7 +23,7 @@ from nin.report import charts
 MISTAKES = 18
 MATRIX_CLASSES = 24  # with more, the confusion matrix is a picture and not a table
 LIST_ROWS = 200
-_MATRIX_PIXELS = 1000
+_MATRIX_PIXELS = 250  # the page shows each as two
 
 
 def report_on(model: Classifier, data: Any, path: str | os.PathLike) -> Evaluation:
@@ -76,7 +76,7 @@ def _curves(history: Sequence[dict[str, float]]) -> list[charts.Chart]:
 
 
 def _matrix(evaluation: Evaluation) -> dict[str, Any]:
-    """Counts, a row for each true class. Past a thousand classes, neighbours share a row."""
+    """Counts, a row for each true class. With very many classes, neighbours share a row."""
     classes = len(evaluation.classes)
     side = min(classes, _MATRIX_PIXELS)
     counts = np.zeros((side, side), int)
