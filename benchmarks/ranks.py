@@ -1,4 +1,4 @@
-"""Two gloo ranks against one process on a network with batch norm, and a restart after one rank is killed. Linux only."""
+"""Two gloo ranks against one process, with batch norm; and a restart after one rank is killed. Linux only."""
 
 import os
 import re
