@@ -50,8 +50,8 @@ def test_every_named_network(name):
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 6), st.sampled_from(["nin-fast", "nin-tiny"]))
 def test_the_modern_networks_are_true_nins_at_any_size(height, width, channels, name):
     net = nin.create_model(name, 10, in_channels=channels, size=(height, width))
-    blocks = [module for module in net.body if isinstance(module, MLPConv2d)]
-    assert len(blocks) == len(net.body) - 1 and isinstance(net.head, GlobalAveragePooling)
+    _stem, *blocks = (module for module in net.body if not isinstance(module, torch.nn.MaxPool2d))
+    assert all(isinstance(block, MLPConv2d) for block in blocks) and isinstance(net.head, GlobalAveragePooling)
     assert all(block.conv2.kernel_size == (1, 1) for block in blocks)
     summary = nin.summarize(net)
     assert summary.parameters <= 1_000_000 and summary.layers[-1].output == (10,)

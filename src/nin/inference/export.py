@@ -16,9 +16,10 @@ from nin.files import replacing
 from nin.inference.classifier import Classifier
 from nin.inference.engine import log_softmax
 from nin.inference.evaluation import evaluate, held_out
+from nin.inference.onnx_engine import OnnxEngine
 from nin.models.card import Card
 
-TOLERANCE = 1e-4  # in any probability
+TOLERANCE = 1e-4
 _CALIBRATION_IMAGES = 512
 _LEAST_INT8_AGREEMENT = 0.5  # under this the file is broken, not just coarse
 
@@ -38,15 +39,12 @@ def export(classifier: Classifier, path: Path, int8: bool, data: Any) -> dict[st
         write_keras(model, path)
         return {}
     from nin.formats.onnx import quantize, write_onnx
-    from nin.inference.onnx_engine import OnnxEngine
 
     listing = open_source(data) if int8 else None
     test = held_out(classifier.engine, listing) if listing else None
     with replacing(path) as temporary:
         write_onnx(model, temporary)
-        probes = _probes(classifier.card)
-        ours, theirs = (np.exp(log_softmax(e(probes)[0])) for e in (classifier.engine, OnnxEngine(temporary)))
-        facts: dict[str, Any] = {"largest_difference": float(np.abs(ours - theirs).max())}
+        facts: dict[str, Any] = {"largest_difference": _difference(classifier, OnnxEngine(temporary))}
         if not facts["largest_difference"] <= TOLERANCE:
             raise NinError(
                 f"The export differs from the model by {facts['largest_difference']:.2g}, so it was not kept."
@@ -60,6 +58,16 @@ def export(classifier: Classifier, path: Path, int8: bool, data: Any) -> dict[st
             facts |= {"which": after.which, "count": after.count, "agreement": agreement}
             facts |= {"accuracy": before.accuracy, "int8_accuracy": after.accuracy}
     return facts
+
+
+def _difference(classifier: Classifier, twin: OnnxEngine) -> float:
+    """In the probabilities, and in the maps relative to their size, since a sure answer would hide an error."""
+    probes = _probes(classifier.card)
+    (logits, maps), twin_maps = classifier.engine(probes), twin(probes)[1]
+    errors = [np.abs(np.exp(log_softmax(logits)) - twin.probabilities(probes)).max()]
+    if maps is not None:
+        errors.append(np.abs(maps - twin_maps).max() / max(1, np.abs(maps).max()))
+    return float(np.max(errors))
 
 
 def _probes(card: Card) -> np.ndarray:

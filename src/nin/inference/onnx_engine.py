@@ -55,6 +55,10 @@ class OnnxEngine:
             value.type.tensor_type.ClearField("shape")
         return self._open(model.SerializeToString())
 
+    def probabilities(self, pixels: np.ndarray) -> np.ndarray:
+        """The graph's own output, as other programs will read it."""
+        return self._session.run(["probabilities"], {"images": pixels})[0]
+
     def __call__(self, pixels: np.ndarray) -> Outputs:
         session = self._session if pixels.shape[1:3] == self.card.architecture.size else self._session_for_any_size
         (result,) = session.run([self._output], {"images": pixels})
