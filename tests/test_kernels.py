@@ -1,16 +1,19 @@
 """The fast paths against the plain modules."""
 
 import copy
+from functools import partial
 
+import numba
+import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from nin import kernels
 from nin.kernels import dispatch
-from nin.kernels.cpu import threads
+from nin.kernels.cpu import product, threads
 from nin.layers import MLPConv2d
 
 pytestmark = pytest.mark.skipif(not threads.AVAILABLE, reason="this PyTorch has no OpenMP entry point")
@@ -39,8 +42,8 @@ def assert_near(ours, reference, tolerance):
 shapes = st.tuples(st.integers(1, 9), st.integers(1, 21), st.integers(1, 21))
 
 
-@given(shapes, st.sampled_from([3, 5]), st.sampled_from([8, 24]), st.sampled_from([8, 40]), st.booleans())
-def test_winograd(shape, window, inputs, width, bias):
+@given(shapes, st.sampled_from([1, 3, 5]), st.sampled_from([8, 24]), st.sampled_from([8, 40]), st.booleans())
+def test_convolution(shape, window, inputs, width, bias):
     torch.manual_seed(0)
     conv, x = (
         nn.Conv2d(inputs, width, window, padding=window // 2, bias=bias),
@@ -65,6 +68,56 @@ def test_norm_relu(shape, channels, training, dtype):
     assert_near(fused.buffers(), exact.buffers(), 1e-5)
 
 
+@pytest.mark.parametrize("features", ["+avx2", "+avx512f"])
+def test_product_with_the_blocks_of_either_processor(features, monkeypatch):
+    widths, rng = product._widths(features), np.random.default_rng(0)
+    monkeypatch.setattr(product, "_widths", lambda _: widths)
+    multiply = numba.njit("void(f4[:, :, :], f4[:, :, :], f4[:, :, :], b1)")(product.product.py_func)
+    for rows, depth, columns in [(1, 1, 8), (7, 300, 120), (13, 5, 376), (96, 24, 64)]:
+        a, b, c = (
+            rng.standard_normal((3, *s), "f") for s in ((depth, rows), (depth, columns), (rows + 1, columns + 8))
+        )
+        expected = c.astype(float)
+        expected[:, :rows, :columns] = 2 * a.swapaxes(1, 2).astype(float) @ b
+        for add in (False, True):
+            multiply(a.swapaxes(1, 2), b, c[:, :rows, :columns], add)
+        np.testing.assert_allclose(c, expected, atol=1e-3)
+
+
+LINKS = {
+    "1x1": lambda: nn.Conv2d(8, 8, 1),
+    "3x3": lambda: nn.Conv2d(8, 8, 3, padding=1, bias=False),
+    "5x5": lambda: nn.Conv2d(8, 8, 5, padding=2),
+    "frozen": lambda: nn.Conv2d(8, 8, 3, padding=1).requires_grad_(False),
+    "2x2": lambda: nn.Conv2d(8, 8, 2, padding=1),
+    "pool": lambda: nn.MaxPool2d(2, ceil_mode=True),
+    "overlapping pool": lambda: nn.MaxPool2d((3, 2), (2, 1), (1, 0), ceil_mode=True),
+    "norm": lambda: nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()),
+    "settled norm": lambda: nn.Sequential(nn.BatchNorm2d(8).eval(), nn.ReLU()),
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "block": lambda: MLPConv2d(8, (16, 8), 3, norm=nn.BatchNorm2d),
+}
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(list(LINKS)), min_size=1, max_size=5), st.integers(6, 40), st.booleans())
+def test_any_chain_equals_its_modules(names, count, input_needs_grad):
+    torch.manual_seed(0)
+    links = [LINKS[name]() for name in names]
+    chain = nn.Sequential(*(m for link in links for m in (link if type(link) is nn.Sequential else [link])))
+    exact, x = copy.deepcopy(chain).double(), torch.randn(count, 8, 11, 14)
+    results = []
+    for function, module, start in (partial(kernels.run, list(chain)), chain, x), (exact, exact, x.double()):
+        y = function(start.requires_grad_(input_needs_grad) * 1)
+        wanted = [t for t in (start, *module.parameters()) if t.requires_grad]
+        gradients = torch.autograd.grad(y.sin().sum(), wanted) if wanted else [y]
+        results.append([y, torch.cat([g.flatten() for g in gradients]), *module.buffers()])
+        x = x.detach()
+    assert_near(results[0][:1] + results[0][2:], results[1][:1] + results[1][2:], 2e-5)
+    assert_near(*results, 1e-2)  # rounding can switch a ReLU or a pooling winner
+
+
 def test_variance_survives_a_large_mean():
     modules, x = [nn.BatchNorm2d(8), nn.ReLU()], torch.randn(16, 8, 32, 32) + 1000
     assert_near([kernels.run(modules, x)], [nn.BatchNorm2d(8).double()(x.double()).relu()], 1e-3)
@@ -73,7 +126,7 @@ def test_variance_survives_a_large_mean():
 def test_nan_is_not_swallowed():
     x = torch.randn(4, 8, 4, 4)
     x[0, 0, 0, 0] = torch.nan
-    assert kernels.run([nn.BatchNorm2d(8), nn.ReLU()], x)[:, 0].isnan().all()
+    assert kernels.run([nn.MaxPool2d(2), nn.BatchNorm2d(8), nn.ReLU()], x)[:, 0].isnan().all()
 
 
 def test_dropout_is_fair_and_its_gradient_has_the_same_mask():

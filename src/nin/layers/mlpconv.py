@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
 from nin import kernels
 
 
-class MLPConv2d(nn.Module):
+class MLPConv2d(kernels.Chain):
     """A convolution followed by 1x1 convolutions, one layer per entry of `widths`, each with a ReLU.
 
     With a single width it is the paper's baseline, the linear convolution.
@@ -48,6 +48,3 @@ class MLPConv2d(nn.Module):
                     self.add_module(f"norm{i}", norm(width))
                 self.add_module(f"relu{i}", nn.ReLU())
             in_channels, window = width, (1, 1, 0)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return kernels.run(list(self.children()), x)

@@ -37,7 +37,7 @@ _NIN = _classic("nin", (5, 192, 160, 96), (5, 192, 192, 192), (3, 192, 192))
 
 _MODERN = (
     _modern("nin-fast", ("inside", 96, 96), ("after", 192, 192), (None, 208, 208), (None, 160, 256)),
-    _modern("nin-tiny", ("inside", 40, 40), ("after", 96, 96), (None, 128, 128), (None, 112, 160)),
+    _modern("nin-tiny", ("inside", 32, 48), ("after", 96, 96), (None, 128, 128), (None, 128, 160)),
 )
 
 _TABLE = (

@@ -75,13 +75,14 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
         epochs = recipe.epochs or min(max(round(5_000 / images), 4), 20)
         batch = 16 if images < 1_000 else 32 if images < 20_000 else 64
     else:
-        epochs = recipe.epochs or min(max(round(36_000 / images), 14), 100)
+        epochs = recipe.epochs or min(max(round(36_000 / images), 20), 100)
         batch = 32 if images < 1_000 else 64 if images < 10_000 else 128 if images * epochs < 400_000 else 256
     batch = recipe.batch_size or min(batch, max(2, images))
 
     lr = recipe.lr
     if lr is None and recipe.optimizer == "muon":
         lr = 0.095 * math.sqrt(batch / 256) * (1 if spec.norm else 0.3) * (0.5 if fine_tuning else 1)
+        lr *= min(1, 1_600 * batch / (images * epochs)) ** 0.25  # past 1,600 steps, the more the shorter
     lr = lr or (0.001 if recipe.optimizer == "adam" else 0.05)
 
     known = NAMED_SETS.get(dataset.name or "")
@@ -96,10 +97,9 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
 
 def _augmentation(epochs: int, images: int, named: bool) -> Augmentation:
     """More of it the more often each image will be seen."""
-    base = Augmentation(flip=None, alternate_flips=True, shift=1 / 16, fill="reflection")
+    base = Augmentation(flip=None, alternate_flips=True, fill="reflection")
     if named or images >= 20_000:
-        if epochs <= 5:
-            return base.replace(shift=1 / 32)
-        return base.replace(light=0.15) if epochs <= 20 else base.replace(shift=1 / 8, light=0.15, cutout=0.3)
+        shift = min(max(epochs / 200, 1 / 32), 1 / 8)
+        return base.replace(shift=shift, light=0.15 * (epochs > 5), cutout=0.3 * (epochs > 30))
     # A reflected margin would show a mirror image, which may belong to another class.
     return base.replace(fill="border", whole_pixels=False, shift=0.08, zoom=0.1, rotate=8, light=0.3)

@@ -1,6 +1,6 @@
 """Tensors as Numba sees them: NHWC arrays of float32, or of uint16 that hold bfloat16 bits."""
 
-from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numba
@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
 # Sums may be reordered, so that they vectorise; NaN and infinity keep their meaning, so that a diverged run shows.
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+kernel: Any = partial(numba.njit, nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+
+LANES = 8  # convolutions work on this many channels at a time
 
 
 def nhwc(x: Tensor) -> np.ndarray:
@@ -23,6 +26,19 @@ def nhwc(x: Tensor) -> np.ndarray:
 
 def empty(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape or like.shape, dtype=like.dtype, memory_format=torch.channels_last)
+
+
+def advanced(code: Any, pointer: Any, count: Any, stride: Any) -> Any:
+    """Emit `pointer` moved on by `count` times `stride` bytes."""
+    return code.bitcast(code.gep(code.bitcast(pointer, cgutils.voidptr_t), [code.mul(count, stride)]), pointer.type)
+
+
+def prefetch(code: Any, pointer: Any) -> None:
+    """Emit a request for the line at `pointer`, which need not be valid, to come into the second-level cache."""
+    flags = [cgutils.int32_t(flag) for flag in (0, 2, 1)]
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *(flag.type for flag in flags)])
+    function = cgutils.get_or_insert_function(code.module, kind, "llvm.prefetch.p0")
+    code.call(function, [code.bitcast(pointer, cgutils.voidptr_t), *flags])
 
 
 @intrinsic
@@ -52,12 +68,3 @@ def narrow(_: Any, value: Any, array: Any) -> Any:
         return builder.trunc(builder.lshr(rounded, int32(16)), ir.IntType(16))
 
     return array.dtype(types.float32, array), emit
-
-
-def plain_gradients(
-    plain: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
-) -> tuple[Tensor | None, ...]:
-    """Gradients through stock operations, for a backward pass that will itself be differentiated."""
-    wanted = [x for x in inputs if x is not None and x.requires_grad]
-    found = iter(torch.autograd.grad(plain(*inputs), wanted, grad, create_graph=True))
-    return tuple(next(found) if x is not None and x.requires_grad else None for x in inputs)

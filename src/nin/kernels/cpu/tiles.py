@@ -11,10 +11,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nin.kernels.cpu.arrays import kernel
+from nin.kernels.cpu.arrays import LANES, advanced, kernel, prefetch
 
 TILE = 6
-LANES = 8
 # Interpolation points, with infinity as the sixth. They round less than the textbook's 0, 1, -1, 2, -2.
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
 
@@ -45,7 +44,7 @@ def _transform(_: Any, side: Any, back: Any, image: Any, top: Any, left: Any, ti
 
         def pixel(array: Any, y: Any, x: Any) -> Any:
             down, across, _ = cgutils.unpack_tuple(b, array.strides)
-            return cgutils.pointer_add(b, array.data, b.add(b.mul(y, down), b.mul(x, across)))
+            return advanced(b, advanced(b, array.data, y, down), x, across)
 
         def patch_pixel(i: int, j: int) -> Any:
             y, x = b.add(args[3], index(i)), b.add(args[4], index(j))
@@ -60,13 +59,17 @@ def _transform(_: Any, side: Any, back: Any, image: Any, top: Any, left: Any, ti
             return total
 
         patch = [[patch_pixel(i, j) for j in range(side.literal_value)] for i in range(side.literal_value)]
-        cells = [[pixel(grid, index(i), index(j)) for j in range(TILE)] for i in range(TILE)]
+        plane = b.extract_value(grid.strides, 0)
+        cells = [[advanced(b, grid.data, index(TILE * i + j), plane) for j in range(TILE)] for i in range(TILE)]
         source, target = (cells, patch) if back.literal_value else (patch, cells)
         with cgutils.for_range_slice(b, index(0), channels, index(LANES)) as (channel, _):
 
             def lanes(pointer: Any) -> Any:
                 return b.bitcast(b.gep(pointer, [channel]), vector.as_pointer())
 
+            for row in cells:  # the next tile: a processor does not follow 36 streams by itself
+                for pointer in row:
+                    prefetch(b, b.gep(pointer, [b.add(channel, channels)]))
             half = []
             for row in source:
                 values = [b.load(lanes(pointer), align=4) for pointer in row]
@@ -81,9 +84,9 @@ def _transform(_: Any, side: Any, back: Any, image: Any, top: Any, left: Any, ti
     return types.none(side, back, image, types.intp, types.intp, tile, spare), emit
 
 
-@kernel
+@kernel("void(float32[:, :, :, ::1], float32[:, :, :], intp, intp, boolean)")
 def transform(images: np.ndarray, tiles: np.ndarray, side: int, step: int, back: bool) -> None:
-    """Take the patches of NHWC `images`, `step` apart, to `tiles` (6, 6, patch, channel), or the other way `back`."""
+    """Take the patches of NHWC `images`, `step` apart, to `tiles` (36, patch, channel), or the other way `back`."""
     count, height, width, channels = images.shape
     margin = (side - step) // 2
     spare = np.zeros(channels, np.float32)
@@ -94,7 +97,7 @@ def transform(images: np.ndarray, tiles: np.ndarray, side: int, step: int, back:
             image.reshape(-1)[:] = 0
         for top in range(-margin, height - margin, step):
             for left in range(-margin, width - margin, step):
-                tile = tiles[:, :, t]
+                tile = tiles[:, t]
                 t += 1
                 if side == TILE and back:
                     _transform(6, True, image, top, left, tile, spare)

@@ -1,0 +1,80 @@
+"""Read a chain of modules as stages."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nin.kernels.cpu.arrays import LANES
+from nin.kernels.cpu.pooling import is_usual_pool
+from nin.kernels.cpu.stage import Stage
+
+
+def run_stages(modules: deque[nn.Module], x: Tensor) -> Tensor | None:
+    """Take as many modules from the front as stages can run, and return their output, or None if there are none."""
+
+    def take(kind: type, suits: Callable[[Any], bool] = lambda _: True) -> Any:
+        return modules.popleft() if modules and type(modules[0]) is kind and suits(modules[0]) else None
+
+    waiting, affine = len(modules), None
+    while True:
+        conv = take(nn.Conv2d, lambda conv: _is_usual_convolution(conv, x))
+        width, bias = (conv.out_channels, conv.bias) if conv else (x.shape[1], None)
+        pool = take(nn.MaxPool2d, is_usual_pool)
+        rectified = len(modules) > 1 and type(modules[1]) is nn.ReLU
+        norm = take(nn.BatchNorm2d, lambda norm: _is_usual_norm(norm, width)) if rectified else None  # noqa: B023
+        measured, moments = bool(norm and norm.training), None
+        if conv or pool or measured or affine is not None:
+            x, moments = Stage.apply(x, affine, conv.weight if conv else None, pool, measured)
+        if not take(nn.ReLU):
+            x = x if bias is None else x + bias[:, None, None]
+            return x if len(modules) < waiting else None
+        bias = torch.zeros(width, dtype=torch.float32) if bias is None else bias
+        if norm:
+            affine = _normalizing(norm, bias, moments if measured else None, x.numel() // width)
+        else:
+            affine = torch.stack([torch.ones_like(bias), bias])
+
+
+def _normalizing(norm: Any, bias: Tensor, moments: Tensor | None, count: int) -> Tensor:
+    """The scale and shift that add `bias` and normalise. With `moments`, the running statistics are updated too."""
+    if moments is None:
+        mean, variance = norm.running_mean - bias, norm.running_var
+    elif count == 1:
+        raise ValueError("Batch norm needs more than one value per channel when training.")
+    else:
+        mean, square = moments
+        variance = (square - mean * mean).clamp(min=0)
+        with torch.no_grad():
+            norm.running_mean.lerp_((mean + bias).float(), norm.momentum)
+            norm.running_var.lerp_(variance.float() * (count / (count - 1)), norm.momentum)
+            norm.num_batches_tracked += 1
+        if bias.requires_grad:  # it cancels, but an optimiser expects a gradient
+            mean = mean + 0 * bias
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    return torch.stack([scale, norm.bias - mean * scale]).float()
+
+
+def _is_usual_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
+    window = conv.kernel_size[0]
+    return (
+        conv.kernel_size in ((1, 1), (3, 3), (5, 5))
+        and conv.padding in ("same", (window // 2, window // 2))
+        and (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
+        and x.shape[1] == conv.in_channels
+        and conv.in_channels % LANES == conv.out_channels % LANES == 0
+        and x.dtype == conv.weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _is_usual_norm(norm: nn.BatchNorm2d, width: int) -> bool:
+    return (
+        norm.affine
+        and norm.track_running_stats
+        and norm.momentum is not None
+        and norm.weight.dtype == torch.float32
+        and width == norm.num_features
+    )
