@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -36,16 +38,18 @@ with tempfile.TemporaryDirectory() as scratch:
     root, rng = Path(scratch), np.random.default_rng(0)
     os.environ["NIN_CACHE"] = str(root / "cache")
     (root / "cheap.toml").write_text(ARCHITECTURE)
-    for count, command, name in ((50_000, NIN, "small"), (500_000, NIN, "streamed"), (500_000, IN_MEMORY, "in-memory")):
+    rates = {"streamed": [], "in-memory": [], "small": []}
+    in_turn = [(500_000, NIN, "streamed"), (500_000, IN_MEMORY, "in-memory")] * 3
+    for count, command, name in (*in_turn, (50_000, NIN, "small")):
         data = root / f"{count}.npz"
         if not data.exists():
             np.savez(data, x=rng.integers(256, size=(count, 32, 32, 3), dtype=np.uint8), y=np.arange(count) % 10)
+            os.sync()  # or the first run would pay for writing it
+        shutil.rmtree(root / name, ignore_errors=True)
         cost = watched(*command, "train", data, "--out", root / name, "--arch", root / "cheap.toml", "--epochs", 1)
-        print(
-            f"train, {count:,} images, {name}: {cost}, "
-            f"{0.9 * count / metrics(root / name)[-1]['seconds']:,.0f} images/s",
-            flush=True,
-        )
+        rates[name].append((count - 2_000) / metrics(root / name)[-1]["seconds"])
+        print(f"train, {count:,} images, {name}: {cost}, {rates[name][-1]:,.0f} images/s", flush=True)
+    print(f"streaming keeps {statistics.median(rates['streamed']) / statistics.median(rates['in-memory']):.0%}")
     Image.effect_noise((32, 32), 40).save(root / "one.jpg")
     content = (root / "one.jpg").read_bytes()
     for count in (10_000, 100_000):

@@ -13,6 +13,7 @@ from torch import nn
 
 from nin import kernels
 from nin.kernels import dispatch
+from nin.kernels.cpu import chain as stages
 from nin.kernels.cpu import product, threads
 from nin.layers import MLPConv2d
 
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.skipif(not threads.AVAILABLE, reason="this PyTorch has 
 def _at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "MIN_VALUES", 1)
+        patch.setattr(stages, "_PIXELS_PER_WIDTH", 0)
         yield
 
 
@@ -50,7 +52,7 @@ def test_convolution(shape, window, inputs, width, bias):
         torch.randn(shape[0], inputs, *shape[1:]),
     )
     ours = outputs(lambda v: kernels.run([conv], v.contiguous(memory_format=torch.channels_last)), conv, x)
-    assert "ConvolutionBackward0" not in str(ours[0].grad_fn)
+    assert "Convolution" not in str(ours[0].grad_fn)
     exact = copy.deepcopy(conv).double()
     assert_near(ours, outputs(exact, exact, x.double()), 2e-5)
 
@@ -116,6 +118,18 @@ def test_any_chain_equals_its_modules(names, count, input_needs_grad):
         x = x.detach()
     assert_near(results[0][:1] + results[0][2:], results[1][:1] + results[1][2:], 2e-5)
     assert_near(*results, 1e-2)  # rounding can switch a ReLU or a pooling winner
+
+
+def test_an_adopted_network_computes_the_same():
+    torch.manual_seed(0)
+    plain = nn.Sequential(
+        nn.Conv2d(8, 16, 3, padding=1), nn.Conv2d(16, 8, 3, 2), nn.Conv2d(8, 8, 5, padding=2, bias=False)
+    )
+    adopted, x = copy.deepcopy(plain), torch.randn(3, 8, 9, 12)
+    kernels.adopt(adopted)
+    ours = outputs(adopted, adopted, x)
+    assert "Stage" in str(ours[0].grad_fn)
+    assert_near(ours, outputs(plain, plain, x), 2e-5)
 
 
 def test_variance_survives_a_large_mean():

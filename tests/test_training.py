@@ -93,7 +93,7 @@ def test_twelve_bit_images_keep_their_rule_in_the_model(tmp_path):
 
 
 def test_bfloat16(monkeypatch):
-    monkeypatch.setattr(training, "has_bf16", lambda device: True)
+    monkeypatch.setattr(training, "trains_in_bf16", lambda *_: True)
     x, y, _ = blobs(48)
     assert nin.train(x, y, arch=SMALL, epochs=6, batch_size=16).evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nin import kernels
+from nin.layers import MLPConv2d
 from nin.models.fold import folded
 from nin.models.model import Model
 
@@ -34,7 +35,7 @@ def write_onnx(model: Model, path: Path) -> None:
     card, spec = model.card, model.card.architecture
     with _quiet(), kernels.plain_modules(), torch.no_grad():
         program = torch.onnx.export(
-            _Probabilities(folded(model).cpu()).eval(),
+            _Probabilities(_rectifying_first(folded(model)).cpu()).eval(),
             (torch.zeros(2, *spec.size, spec.channels, dtype=torch.uint8),),
             input_names=["images"],
             output_names=["probabilities", "maps"][: 1 + spec.has_maps],
@@ -60,6 +61,14 @@ def write_onnx(model: Model, path: Path) -> None:
     path.write_bytes(proto.SerializeToString())
 
 
+def _rectifying_first(model: Model) -> Model:
+    """ReLU and max pooling commute. With the ReLU first, runtimes join it to the convolution, and pool in int8."""
+    for block in model.modules():
+        if isinstance(block, MLPConv2d) and [type(m) for m in block.children()][1:3] == [nn.MaxPool2d, nn.ReLU]:
+            block.pool, block.relu1 = block.relu1, block.pool
+    return model
+
+
 def _worth_keeping(model: Model) -> list[tuple[str, np.ndarray]]:
     """A named set has a test split of its own, and its fingerprints would outweigh a small network."""
     return [] if model.card.training.get("dataset") else list(model.seen.items())
@@ -78,7 +87,7 @@ def quantize(path: Path, batches: list[np.ndarray]) -> None:
     proto = onnx.load(path)
     convolutions = [node for node in proto.graph.node if node.op_type == "Conv"]
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    # Whitening magnifies rounding, and the class maps are the answer itself, so both stay in floating point.
+    # Whitening magnifies rounding, so it stays in floating point.
     exact = [convolutions[0].name] if _whitens(metadata) else []
     with _quiet():
         quantization.quantize_static(

@@ -97,6 +97,15 @@ class Classifier:
         if full_size:
             require_grid(self.engine)
         card, done = self.card, 0
+        size = card.architecture.size
+        if (ready := self._as_ready(images)) is not None and not full_size:
+            for start in range(0, len(ready), self.engine.batch_size):
+                pixels = ready[start : start + self.engine.batch_size]
+                logits, maps = self.engine(pixels)
+                for i in range(len(pixels)):
+                    own = None if maps is None else maps[i]
+                    yield Prediction(None, logits[i], own, card, pixels[i], size, size, threshold)
+            return
         for batch in self._decoded(self._sources(images), full_size):
             good = [decoded.pixels for _, decoded in batch if isinstance(decoded, Decoded)]
             answers = self._answers(good, full_size)
@@ -109,6 +118,15 @@ class Classifier:
                 else:
                     yield Failure(path or f"image {done}", decoded)
                 done += 1
+
+    def _as_ready(self, images: Any) -> np.ndarray | None:
+        """The batch, if `images` is an array that the network can take as it is."""
+        spec = self.card.architecture
+        if isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.ndim in (3, 4):
+            batch = images if images.ndim == 4 else images[None]
+            if batch.shape[1:] == (*spec.size, spec.channels):
+                return batch
+        return None
 
     def _answers(self, images: list[np.ndarray], full_size: bool) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         if full_size:
@@ -138,16 +156,13 @@ class Classifier:
 
     def _decoded(self, sources: Iterator[Source], full_size: bool) -> Iterator[list[tuple[Source, Decoded | str]]]:
         spec, value_range = self.card.architecture, self.card.value_range
-        size, ready = None if full_size else spec.size, (*spec.size, spec.channels)
-
-        def is_ready(source: Source) -> bool:
-            return isinstance(source, np.ndarray) and source.shape == ready and source.dtype == np.uint8
+        size = None if full_size else spec.size
 
         def one(source: Any) -> tuple[Source, Decoded | str]:
+            if (ready := self._as_ready(source)) is not None and len(ready) == 1:
+                return source, Decoded(ready[0], spec.size)
             try:
-                return source, Decoded(source, spec.size) if is_ready(source) else decode(
-                    source, size, value_range, spec.channels
-                )
+                return source, decode(source, size, value_range, spec.channels)
             except ImageError as error:
                 return source, str(error)
 

@@ -13,6 +13,7 @@ from nin.data.listing import Listing
 from nin.data.sources import open_source
 from nin.errors import InputError, some
 from nin.inference.engine import Engine, log_softmax
+from nin.models.card import Card
 
 _BINS = 10
 _WHICH = {"test": "test images", "val": "validation images", "all": "images (all of them)", "train": "training images"}
@@ -67,12 +68,17 @@ def logits_of(engine: Engine, images: Images) -> Iterator[np.ndarray]:
             advance(len(pixels))
 
 
+def load_split(listing: Listing, split: str, card: Card) -> Dataset:
+    """One split alone, as the model takes it."""
+    only = replace(listing, parts={split: listing.parts[split]})
+    return load(only, card.architecture.size, card.architecture.channels, card.value_range)
+
+
 def held_out(engine: Engine, data: Any) -> tuple[Dataset, str]:
     """The images to evaluate on, as a dataset of one split labelled by the model's classes, and which they are."""
     listing, card = open_source(data), engine.card
     split = next(name for name in ("test", "val", "train") if name in listing.parts)
-    listing = replace(_named_like(listing, card.classes), parts={split: listing.parts[split]})
-    dataset = load(listing, card.architecture.size, card.architecture.channels, card.value_range)
+    dataset = load_split(_named_like(listing, card.classes), split, card)
     counts = dict(zip(dataset.classes, dataset.counts(split).tolist(), strict=True))
     strange = {name: count for name, count in counts.items() if count and name not in card.classes}
     if sum(strange.values()) == sum(counts.values()):

@@ -1,13 +1,11 @@
 """Export a model, and check the file against it before keeping it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nin.data.dataset import load
 from nin.data.decode import decode
 from nin.data.listing import Listing
 from nin.data.sources import open_source
@@ -15,7 +13,7 @@ from nin.errors import InputError, NinError
 from nin.files import replacing
 from nin.inference.classifier import Classifier
 from nin.inference.engine import log_softmax
-from nin.inference.evaluation import evaluate, held_out
+from nin.inference.evaluation import evaluate, held_out, load_split
 from nin.inference.onnx_engine import OnnxEngine
 from nin.models.card import Card
 
@@ -80,6 +78,5 @@ def _probes(card: Card) -> np.ndarray:
 def _calibration_batches(listing: Listing, card: Card) -> Iterator[np.ndarray]:
     """Training images if the data has any, so that the test split decides nothing."""
     split = next(iter(listing.parts))
-    only = replace(listing, parts={split: listing.parts[split]})
-    images = load(only, card.architecture.size, card.architecture.channels, card.value_range).splits[split]
+    images = load_split(listing, split, card).splits[split]
     return images.take(np.argsort(images.fact("key"))[:_CALIBRATION_IMAGES]).batches(16)

@@ -40,10 +40,27 @@ def _setting(variable: ContextVar, value: object) -> Iterator[None]:
 
 
 class Chain(nn.Module):
-    """A module that calls its children in turn. Kernels see through it, and so can join its last ones to what follows."""
+    """A module that calls its children in turn. Kernels see through it, and join its last ones to what follows."""
 
     def forward(self, x: Tensor) -> Tensor:
         return run(list(self.children()), x)
+
+
+def adopt(network: nn.Module) -> None:
+    """Let the kernels run the 3x3 and 5x5 convolutions inside a network whose `forward` is someone else's."""
+    for module in network.modules():
+        if type(module) is nn.Conv2d and module.kernel_size in ((3, 3), (5, 5)):
+            module.__class__ = Conv2d
+
+
+class Conv2d(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        if _eligible(x) and x.numel() >= MIN_VALUES:
+            from nin.kernels.cpu import chain
+
+            if chain.is_usual_convolution(self, x):
+                return chain.convolve(self, x)
+        return super().forward(x)
 
 
 def run(modules: Sequence[nn.Module], x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
+from nin import kernels
 from nin.errors import InputError
 
 
@@ -27,6 +28,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.name, self.in_channels = name, in_channels
         self.net = _timm(name).create_model(name, in_chans=in_channels, num_classes=0)
+        kernels.adopt(self.net)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net.forward_features(x)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from nin.kernels.cpu.arrays import LANES
 from nin.kernels.cpu.pooling import is_usual_pool
 from nin.kernels.cpu.stage import Stage
+
+# Winograd transforms the filters at every call, which pays only over this many pixels for each input channel.
+_PIXELS_PER_WIDTH = 2
 
 
 def run_stages(modules: deque[nn.Module], x: Tensor) -> Tensor | None:
@@ -20,22 +24,29 @@ def run_stages(modules: deque[nn.Module], x: Tensor) -> Tensor | None:
 
     waiting, affine = len(modules), None
     while True:
-        conv = take(nn.Conv2d, lambda conv: _is_usual_convolution(conv, x))
+        conv = take(nn.Conv2d, partial(is_usual_convolution, x=x))
         width, bias = (conv.out_channels, conv.bias) if conv else (x.shape[1], None)
         pool = take(nn.MaxPool2d, is_usual_pool)
         rectified = len(modules) > 1 and type(modules[1]) is nn.ReLU
-        norm = take(nn.BatchNorm2d, lambda norm: _is_usual_norm(norm, width)) if rectified else None  # noqa: B023
+        norm = take(nn.BatchNorm2d, partial(_is_usual_norm, width=width)) if rectified else None
         measured, moments = bool(norm and norm.training), None
         if conv or pool or measured or affine is not None:
             x, moments = Stage.apply(x, affine, conv.weight if conv else None, pool, measured)
         if not take(nn.ReLU):
-            x = x if bias is None else x + bias[:, None, None]
-            return x if len(modules) < waiting else None
+            return _biased(x, bias) if len(modules) < waiting else None
         bias = torch.zeros(width, dtype=torch.float32) if bias is None else bias
         if norm:
             affine = _normalizing(norm, bias, moments if measured else None, x.numel() // width)
         else:
             affine = torch.stack([torch.ones_like(bias), bias])
+
+
+def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    return _biased(Stage.apply(x, None, conv.weight, None, False)[0], conv.bias)
+
+
+def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias[:, None, None]
 
 
 def _normalizing(norm: Any, bias: Tensor, moments: Tensor | None, count: int) -> Tensor:
@@ -57,7 +68,7 @@ def _normalizing(norm: Any, bias: Tensor, moments: Tensor | None, count: int) ->
     return torch.stack([scale, norm.bias - mean * scale]).float()
 
 
-def _is_usual_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
+def is_usual_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
     window = conv.kernel_size[0]
     return (
         conv.kernel_size in ((1, 1), (3, 3), (5, 5))
@@ -65,6 +76,7 @@ def _is_usual_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
         and (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
         and x.shape[1] == conv.in_channels
         and conv.in_channels % LANES == conv.out_channels % LANES == 0
+        and (window == 1 or x.numel() >= _PIXELS_PER_WIDTH * conv.in_channels**2)
         and x.dtype == conv.weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
     )

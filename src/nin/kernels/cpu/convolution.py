@@ -1,6 +1,6 @@
 """Convolutions of a few images at a time (stride 1, same padding, float32), as matrix products.
 
-A 1x1 window is one product over the pixels. A 3x3 or 5x5 window is 36 products over Winograd tiles.
+A 1x1 window is one product over the pixels. A 3x3 or 5x5 window is 36 or 64 products over Winograd tiles.
 """
 
 from functools import cache
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nin.kernels.cpu.product import product
-from nin.kernels.cpu.tiles import TILE, evaluation, transform
+from nin.kernels.cpu.tiles import STEP, evaluation, transform
 
 _CHUNK_TILES = 96
 _STAGGER = 48  # floats between planes, so that they fall in different cache sets: transforms run 2.5 times as fast
@@ -18,9 +18,9 @@ _STAGGER = 48  # floats between planes, so that they fall in different cache set
 
 @cache
 def _window_to_cells(window: int) -> Tensor:
-    matrix = np.kron(evaluation(window), evaluation(window)) if window > 1 else np.ones((1, 1))
+    line = evaluation(STEP + window - 1, window) if window > 1 else np.ones((1, 1))
     with torch.inference_mode(False):
-        return torch.from_numpy(matrix.astype(np.float32))
+        return torch.from_numpy(np.kron(line, line).astype(np.float32))
 
 
 def filters(weight: Tensor, transposed: bool = False) -> np.ndarray:
@@ -33,14 +33,13 @@ def filters(weight: Tensor, transposed: bool = False) -> np.ndarray:
     )
 
 
-def _tiles_per_image(window: int, height: int, width: int) -> int:
-    step = TILE + 1 - window
-    return -(-height // step) * -(-width // step)
+def _tiles_per_image(height: int, width: int) -> int:
+    return -(-height // STEP) * -(-width // STEP)
 
 
 def least_images(window: int, height: int, width: int) -> int:
     """Enough for the products to be worth reading the filters for."""
-    return -(-_CHUNK_TILES // _tiles_per_image(window, height, width)) if window > 1 else 1
+    return -(-_CHUNK_TILES // _tiles_per_image(height, width)) if window > 1 else 1
 
 
 class Convolver:
@@ -48,11 +47,12 @@ class Convolver:
 
     def __init__(self, weight: Tensor, images: int, height: int, width: int) -> None:
         self.outputs, self.inputs, self.window, _ = weight.shape
-        self.step = TILE + 1 - self.window
+        self.tile = STEP + self.window - 1
         self.grad_filters: np.ndarray | None = None
         if self.window > 1:
-            self.per_image = _tiles_per_image(self.window, height, width)
-            self.x_tiles, self.y_tiles = (_planes(images * self.per_image, w) for w in (self.inputs, self.outputs))
+            self.per_image = _tiles_per_image(height, width)
+            shape = self.tile**2, images * self.per_image
+            self.x_tiles, self.y_tiles = _planes(*shape, self.inputs), _planes(*shape, self.outputs)
 
     def forward(self, x: np.ndarray, by: np.ndarray, y: np.ndarray) -> None:
         product(self._rows(x, True, fill=True), by, self._rows(y, False), False)
@@ -79,14 +79,14 @@ class Convolver:
             return images.reshape(1, -1, images.shape[3])
         tiles = (self.x_tiles if is_input else self.y_tiles)[:, : len(images) * self.per_image]
         if fill:
-            transform(images, tiles, TILE if is_input else self.step, self.step, False)
+            transform(self.tile, self.tile if is_input else STEP, False)(images, tiles)
         return tiles
 
     def _store(self, images: np.ndarray, is_input: bool) -> None:
         if self.window > 1:
-            transform(images, self._rows(images, is_input), TILE if is_input else self.step, self.step, True)
+            transform(self.tile, self.tile if is_input else STEP, True)(images, self._rows(images, is_input))
 
 
-def _planes(tiles: int, channels: int) -> np.ndarray:
-    padded = torch.empty(TILE * TILE, tiles * channels + _STAGGER, dtype=torch.float32)
+def _planes(cells: int, tiles: int, channels: int) -> np.ndarray:
+    padded = torch.empty(cells, tiles * channels + _STAGGER, dtype=torch.float32)
     return padded[:, :-_STAGGER].unflatten(1, (tiles, channels)).numpy()

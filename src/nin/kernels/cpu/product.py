@@ -24,6 +24,13 @@ def _widths(features: str) -> tuple[int, ...]:
     return (64, 32, 16, LANES) if "+avx512f" in features else (16, LANES)
 
 
+def _keep_rolled(module: ir.Module, back_edge: Any) -> None:
+    """Unrolled, the inner loop runs out of registers for its pointers."""
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, module.add_metadata(["llvm.loop.unroll.disable"])
+    back_edge.set_metadata("llvm.loop", loop)
+
+
 @intrinsic
 def _multiply(_: Any, a: Any, b: Any, c: Any, add: Any, sizes: Any) -> Any:
     """`c = a @ b`, or `+=`. Meanwhile the next three matrices, `sizes` bytes on and as long, come into the cache."""
@@ -68,6 +75,8 @@ def _multiply(_: Any, a: Any, b: Any, c: Any, add: Any, sizes: Any) -> Any:
                     value = code.insert_element(vector(None), value, lane(0))
                     value = code.shuffle_vector(value, value, ir.VectorType(lane, width)(None))
                     accumulate(total, code.fmul(value, across, flags=("contract",)))
+                body = code.block
+            _keep_rolled(code.module, body.terminator)
             with code.if_then(args[3]):
                 for total, row in zip(totals, chosen, strict=True):
                     accumulate(total, code.load(lanes(out, row, c_down), align=4))

@@ -1,8 +1,10 @@
-"""Winograd's transforms between images and 6x6 tiles.
+"""Winograd's transforms between images and tiles.
 
-A tile yields 4x4 outputs of a 3x3 window, or 2x2 outputs of a 5x5 window, from 36 products in place of 144 or 100.
+A tile yields 4x4 outputs: of a 3x3 window from 6x6 products in place of 144, or of a 5x5 from 8x8 in place of 400.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,32 +15,30 @@ from numba.extending import intrinsic
 
 from nin.kernels.cpu.arrays import LANES, advanced, kernel, prefetch
 
-TILE = 6
-# Interpolation points, with infinity as the sixth. They round less than the textbook's 0, 1, -1, 2, -2.
-_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
+STEP = 4
+# Interpolation points by the tile's side, with infinity as the last. They round less than the textbook's integers.
+_POINTS = {6: (0.0, 0.625, -0.625, 1.5, -1.5), 8: (0.0, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0)}
 
 
-def evaluation(terms: int) -> np.ndarray:
-    """The matrix that takes a polynomial's coefficients to its values at the six points."""
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
-
-
-# By the side of the patch that they take to a tile: the input's 6, or the output's 4 or 2.
-_TO_TILE = {TILE: np.linalg.inv(evaluation(TILE)).T.round(12), 4: evaluation(4), 2: evaluation(2)}
+def evaluation(tile: int, terms: int) -> np.ndarray:
+    """The matrix that takes a polynomial's coefficients to its values at the tile's points."""
+    return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
 
 @intrinsic(prefer_literal=True)
-def _transform(_: Any, side: Any, back: Any, image: Any, top: Any, left: Any, tile: Any, spare: Any) -> Any:
-    """`tile = M patch M'` in every channel, or with `back`, `patch += M' tile M` (`=` where patches do not overlap).
+def _transform(_: Any, of: Any, by: Any, way: Any, image: Any, top: Any, left: Any, cells: Any, spare: Any) -> Any:
+    """`cells = M patch M'` in every channel, or back, `patch += M' cells M` (`=` where patches do not overlap).
 
     The patch has its corner at `top`, `left` of the image. Its pixels outside the image are the row `spare`. The code
-    is emitted directly since LLVM does not vectorise a loop over 72 pointers that might alias.
+    is emitted directly since LLVM does not vectorise a loop over so many pointers that might alias.
     """
-    matrix = _TO_TILE[side.literal_value].T if back.literal_value else _TO_TILE[side.literal_value]
+    tile, side, back = of.literal_value, by.literal_value, way.literal_value
+    matrix = evaluation(tile, STEP) if side == STEP else np.linalg.inv(evaluation(tile, tile)).T.round(12)
+    matrix = matrix.T if back else matrix
     vector, fast = ir.VectorType(ir.FloatType(), LANES), ("contract",)
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        picture, grid, outside = (context.make_array(signature.args[i])(context, b, args[i]) for i in (2, 5, 6))
+        picture, grid, outside = (context.make_array(signature.args[i])(context, b, args[i]) for i in (3, 6, 7))
         height, width, channels = cgutils.unpack_tuple(b, picture.shape)
         index = height.type
 
@@ -47,7 +47,7 @@ def _transform(_: Any, side: Any, back: Any, image: Any, top: Any, left: Any, ti
             return advanced(b, advanced(b, array.data, y, down), x, across)
 
         def patch_pixel(i: int, j: int) -> Any:
-            y, x = b.add(args[3], index(i)), b.add(args[4], index(j))
+            y, x = b.add(args[4], index(i)), b.add(args[5], index(j))
             inside = b.and_(b.icmp_unsigned("<", y, height), b.icmp_unsigned("<", x, width))
             return b.select(inside, pixel(picture, y, x), outside.data)
 
@@ -58,16 +58,16 @@ def _transform(_: Any, side: Any, back: Any, image: Any, top: Any, left: Any, ti
                 total = b.fadd(total, term, flags=fast)
             return total
 
-        patch = [[patch_pixel(i, j) for j in range(side.literal_value)] for i in range(side.literal_value)]
+        patch = [[patch_pixel(i, j) for j in range(side)] for i in range(side)]
         plane = b.extract_value(grid.strides, 0)
-        cells = [[advanced(b, grid.data, index(TILE * i + j), plane) for j in range(TILE)] for i in range(TILE)]
-        source, target = (cells, patch) if back.literal_value else (patch, cells)
+        cells = [[advanced(b, grid.data, index(tile * i + j), plane) for j in range(tile)] for i in range(tile)]
+        source, target = (cells, patch) if back else (patch, cells)
         with cgutils.for_range_slice(b, index(0), channels, index(LANES)) as (channel, _):
 
             def lanes(pointer: Any) -> Any:
                 return b.bitcast(b.gep(pointer, [channel]), vector.as_pointer())
 
-            for row in cells:  # the next tile: a processor does not follow 36 streams by itself
+            for row in cells:  # the next tile: a processor does not follow so many streams by itself
                 for pointer in row:
                     prefetch(b, b.gep(pointer, [b.add(channel, channels)]))
             half = []
@@ -77,37 +77,33 @@ def _transform(_: Any, side: Any, back: Any, image: Any, top: Any, left: Any, ti
             for j, column in enumerate(zip(*half, strict=True)):
                 for i, weights in enumerate(matrix):
                     value, pointer = dot(weights, column), lanes(target[i][j])
-                    if back.literal_value and side.literal_value == TILE:
+                    if back and side == tile:
                         value = b.fadd(value, b.load(pointer, align=4), flags=fast)
                     b.store(value, pointer, align=4)
 
-    return types.none(side, back, image, types.intp, types.intp, tile, spare), emit
+    return types.none(of, by, way, image, types.intp, types.intp, cells, spare), emit
 
 
-@kernel("void(float32[:, :, :, ::1], float32[:, :, :], intp, intp, boolean)")
-def transform(images: np.ndarray, tiles: np.ndarray, side: int, step: int, back: bool) -> None:
-    """Take the patches of NHWC `images`, `step` apart, to `tiles` (36, patch, channel), or the other way `back`."""
-    count, height, width, channels = images.shape
-    margin = (side - step) // 2
-    spare = np.zeros(channels, np.float32)
-    t = 0
-    for n in range(count):
-        image = images[n]
-        if back and side == TILE:
-            image.reshape(-1)[:] = 0
-        for top in range(-margin, height - margin, step):
-            for left in range(-margin, width - margin, step):
-                tile = tiles[:, t]
-                t += 1
-                if side == TILE and back:
-                    _transform(6, True, image, top, left, tile, spare)
-                elif side == TILE:
-                    _transform(6, False, image, top, left, tile, spare)
-                elif side == 4 and back:
-                    _transform(4, True, image, top, left, tile, spare)
-                elif side == 4:
-                    _transform(4, False, image, top, left, tile, spare)
-                elif back:
-                    _transform(2, True, image, top, left, tile, spare)
-                else:
-                    _transform(2, False, image, top, left, tile, spare)
+@cache
+def transform(tile: int, side: int, back: bool) -> Callable[[np.ndarray, np.ndarray], None]:
+    """The kernel that takes the patches of NHWC images to tiles (cell, patch, channel), or the other way `back`.
+
+    A patch's `side` is the tile's for a convolution's input, and `STEP` for its output.
+    """
+    margin = (side - STEP) // 2
+
+    def apply(images: np.ndarray, tiles: np.ndarray) -> None:
+        count, height, width, channels = images.shape
+        spare = np.zeros(channels, np.float32)
+        t = 0
+        for n in range(count):
+            image = images[n]
+            if back and margin:
+                image.reshape(-1)[:] = 0
+            for top in range(-margin, height - margin, STEP):
+                for left in range(-margin, width - margin, STEP):
+                    _transform(tile, side, back, image, top, left, tiles[:, t], spare)
+                    t += 1
+
+    apply.__qualname__ = f"transform_{tile}_{side}_{back}"  # a cache file each, so that processes cannot mix them up
+    return kernel("void(float32[:, :, :, ::1], float32[:, :, :])")(apply)
