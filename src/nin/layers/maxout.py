@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from nin import kernels
+
 
 class Maxout(nn.Module):
     """What the two maxout layers share. The pieces of one output are neighbours in `affine`'s weight."""
@@ -12,7 +14,7 @@ class Maxout(nn.Module):
         self.affine, self.pieces, self.max_norm = affine, pieces, max_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.affine(x).unflatten(1, (-1, self.pieces)).amax(2)
+        return kernels.run([self.affine], x).unflatten(1, (-1, self.pieces)).amax(2)
 
     @torch.no_grad()
     def constrain(self) -> None:
