@@ -13,8 +13,8 @@ from torch import nn
 
 from nin import kernels
 from nin.kernels import dispatch
+from nin.kernels.cpu import arrays, product, stage, threads
 from nin.kernels.cpu import chain as stages
-from nin.kernels.cpu import product, threads
 from nin.layers import MLPConv2d
 
 pytestmark = pytest.mark.skipif(not threads.AVAILABLE, reason="this PyTorch has no OpenMP entry point")
@@ -25,6 +25,8 @@ def _at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "MIN_VALUES", 1)
         patch.setattr(stages, "_PIXELS_PER_WIDTH", 0)
+        patch.setattr(stage, "_CHUNK_BYTES", 1 << 16)
+        patch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
         yield
 
 
@@ -70,19 +72,33 @@ def test_norm_relu(shape, channels, training, dtype):
     assert_near(fused.buffers(), exact.buffers(), 1e-5)
 
 
-@pytest.mark.parametrize("features", ["+avx2", "+avx512f"])
-def test_product_with_the_blocks_of_either_processor(features, monkeypatch):
-    widths, rng = product._widths(features), np.random.default_rng(0)
-    monkeypatch.setattr(product, "_widths", lambda _: widths)
-    multiply = numba.njit("void(f4[:, :, :], f4[:, :, :], f4[:, :, :], b1)")(product.product.py_func)
-    for rows, depth, columns in [(1, 1, 8), (7, 300, 120), (13, 5, 376), (96, 24, 64)]:
-        a, b, c = (
-            rng.standard_normal((3, *s), "f") for s in ((depth, rows), (depth, columns), (rows + 1, columns + 8))
-        )
-        expected = c.astype(float)
-        expected[:, :rows, :columns] = 2 * a.swapaxes(1, 2).astype(float) @ b
+@given(shapes, st.sampled_from([1, 3, 5]), st.sampled_from([8, 24, 32]), st.sampled_from([8, 40]), st.booleans())
+def test_convolution_in_bfloat16(shape, window, inputs, width, bias):
+    torch.manual_seed(0)
+    conv, x = nn.Conv2d(inputs, width, window, padding="same", bias=bias), torch.randn(shape[0], inputs, *shape[1:])
+    with torch.autocast("cpu"):
+        ours = outputs(lambda v: kernels.run([conv], v), conv, x)
+    assert ours[0].dtype == torch.bfloat16
+    exact = copy.deepcopy(conv).double()
+    assert_near(ours, outputs(exact, exact, x.double()), 0.05 if window == 3 else 0.015)
+
+
+@pytest.mark.parametrize("features", ["+avx2", "+avx512f", arrays.features()], ids=["avx2", "avx512", "this one"])
+def test_products_as_each_processor_runs_them(features, monkeypatch):
+    monkeypatch.setattr(product, "features", lambda: features)
+    multiply, transposed = (
+        numba.njit(f"void({kind}[:, :, :], {kind}[:, :, :], f4[:, :, :], b1)")(function.__wrapped__)
+        for function, kind in ((product.product, "f4"), (product.transposed_product, "u2"))
+    )
+    torch.manual_seed(0)
+    for rows, depth, columns in [(8, 1, 8), (16, 601, 120), (40, 5, 376), (96, 24, 64)]:
+        a, b = (torch.randn(3, depth, side).bfloat16() for side in (rows, columns))
+        c = torch.randn(3, rows + 1, columns + 8).numpy()
+        expected, part = c.astype(float), c[:, :rows, :columns]
+        expected[:, :rows, :columns] = 3 * (a.double().mT @ b.double()).numpy()
         for add in (False, True):
-            multiply(a.swapaxes(1, 2), b, c[:, :rows, :columns], add)
+            multiply(a.float().mT.numpy(), b.float().numpy(), part, add)
+        transposed(arrays.array(a), arrays.array(b), part, True)
         np.testing.assert_allclose(c, expected, atol=1e-3)
 
 

@@ -42,10 +42,10 @@ def train(out, **options):
 def at_step(monkeypatch, number, action):
     real = Step.__call__
 
-    def step(self, batch):
+    def step(self, *arguments):
         if self.optimizer.state["steps"] == number:
             action()
-        real(self, batch)
+        real(self, *arguments)
 
     monkeypatch.setattr(Step, "__call__", step)
 
@@ -105,7 +105,7 @@ def test_one_writer_at_a_time(tmp_path):
 @pytest.fixture
 def job(tmp_path, small_toml):
     data, recipe = write_blobs(tmp_path / "data", 50), tmp_path / "sgd.toml"
-    recipe.write_text('optimizer = "sgd"\nlr = 0.02\nval = 0.2\nepochs = 8\nbatch_size = 7\n')
+    recipe.write_text('optimizer = "sgd"\nlr = 0.02\nval = 0.2\nepochs = 8\nbatch_size = 7\nprecision = "float32"\n')
     return ["train", data, "--arch", small_toml, "--recipe", recipe]
 
 

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 import torch
 
 from nin.errors import InputError
-from nin.kernels.cpu import threads
-from nin.models.spec import Architecture
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -27,14 +25,6 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-
-
-def trains_in_bf16(device: torch.device, spec: Architecture) -> bool:
-    """Short of AMX, bfloat16 at most doubles a CPU's rate, and Winograd in float32 saves a 3x3 network more."""
-    winograd = not spec.backbone and all((b.kind, b.window, b.stride) == ("mlpconv", 3, 1) for b in spec.blocks)
-    if device.type == "cpu" and winograd and threads.AVAILABLE and not torch.cpu._is_amx_tile_supported():
-        return False
-    return has_bf16(device)
 
 
 @contextmanager

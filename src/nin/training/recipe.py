@@ -44,6 +44,9 @@ class Recipe(Record, frozen=True, kw_only=True):
     conv_lr: NonNegative = 1.0  # all but a dense head
     backbone_lr: NonNegative = 1.0
 
+    precision: Literal["auto", "float32"] = "auto"  # bfloat16, where the hardware has it
+    resolution: Curve = ((0, 1),)  # times the images' sides. Under global average pooling, a run may start small
+
     label_smoothing: Fraction = 0.0
     augmentation: Augmentation | None = None
     balance: bool | None = False  # draw small classes more often
@@ -55,9 +58,11 @@ class Recipe(Record, frozen=True, kw_only=True):
     show_test: bool = False  # log test accuracy each epoch, for display only
 
     def __post_init__(self) -> None:
-        for curve in (self.schedule, self.momentum):
+        for curve in (self.schedule, self.momentum, self.resolution):
             if [place for place, _ in curve] != sorted(place for place, _ in curve):
                 raise ValueError("the points of a schedule must be in order")
+        if not all(0 < factor <= 1 for _, factor in self.resolution):
+            raise ValueError("a resolution must be over 0 and at most 1")
 
 
 def value_at(curve: Curve, done: float) -> float:

@@ -15,7 +15,7 @@ from nin.data.dataset import Dataset
 from nin.data.decode import Size
 from nin.data.inspection import Inspection, inspect_dataset
 from nin.data.sources import open_source
-from nin.devices import choose_device, trains_in_bf16
+from nin.devices import choose_device, has_bf16
 from nin.errors import InputError, TrainingError
 from nin.formats import locate
 from nin.formats.safetensors import load_model
@@ -88,7 +88,7 @@ def train(
 
 
 def _carry_out(plan: Plan, dataset: Dataset, source: Model | None, team: Team, run: Run) -> Classifier:
-    inspection, bf16 = inspect_dataset(dataset), trains_in_bf16(team.device, plan.card.architecture)
+    inspection, bf16 = inspect_dataset(dataset), plan.recipe.precision == "auto" and has_bf16(team.device)
     hardware = f"{team.device}{f' x {team.size}' * (team.size > 1)}, {'bfloat16' if bf16 else 'float32'}"
     _introduce(inspection, plan.describe() | {"Device": hardware})
     start = team.from_leader(run.restore)

@@ -1,6 +1,7 @@
 """Tensors as Numba sees them: NHWC arrays of float32, or of uint16 that hold bfloat16 bits."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any
 
 import numba
@@ -9,6 +10,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -18,9 +20,35 @@ kernel: Any = partial(numba.njit, nogil=True, cache=True, error_model="numpy", f
 LANES = 8  # convolutions work on this many channels at a time
 
 
+@cache
+def features() -> str:
+    """Those of the processor that Numba compiles for, as in "+avx2,-avx512f"."""
+    return cpu_target.target_context.codegen().magic_tuple()[2]
+
+
+def strided_kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """A kernel that compiles once for its arrays' types, where Numba would again for each mix of their layouts."""
+    dispatcher = kernel(function)
+
+    @cache
+    def compiled(*kinds: Any) -> Any:
+        return dispatcher.compile(
+            tuple(types.Array(numba.from_dtype(k[0]), k[1], "A") if k else types.boolean for k in kinds)
+        )
+
+    @wraps(function)
+    def call(*args: np.ndarray | bool) -> None:
+        compiled(*[None if isinstance(a, bool) else (a.dtype, a.ndim) for a in args])(*args)
+
+    return call
+
+
 def nhwc(x: Tensor) -> np.ndarray:
     """The memory of an NCHW tensor, copied only if it is not channels last."""
-    x = x.detach().permute(0, 2, 3, 1).contiguous()
+    return array(x.detach().permute(0, 2, 3, 1).contiguous())
+
+
+def array(x: Tensor) -> np.ndarray:
     return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy()
 
 
@@ -41,30 +69,53 @@ def prefetch(code: Any, pointer: Any) -> None:
     code.call(function, [code.bitcast(pointer, cgutils.voidptr_t), *flags])
 
 
+def _shaped(like: Any, element: Any) -> Any:
+    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
+
+
+def _is_float(kind: Any) -> bool:
+    return getattr(kind, "element", kind) == ir.FloatType()
+
+
+def widened(code: Any, stored: Any) -> Any:
+    """Emit a stored value, or a vector of them, as float32."""
+    if _is_float(stored.type):
+        return stored
+    bits = code.zext(stored, _shaped(stored, ir.IntType(32)))
+    return code.bitcast(code.shl(bits, bits.type(16)), _shaped(stored, ir.FloatType()))
+
+
+def narrowed(code: Any, value: Any, kind: Any) -> Any:
+    """Emit a float32, or a vector of them, as `kind` stores it, rounded to nearest even."""
+    if _is_float(kind):
+        return value
+    int32 = _shaped(value, ir.IntType(32))
+    bits = code.bitcast(value, int32)
+    odd = code.and_(code.lshr(bits, int32(16)), int32(1))
+    return code.trunc(code.lshr(code.add(bits, code.add(odd, int32(0x7FFF))), int32(16)), kind)
+
+
+def lanes_at(code: Any, pointer: Any, offset: Any, count: int) -> Any:
+    """Emit a pointer to the vector of `count` values that starts `offset` values on."""
+    return code.bitcast(code.gep(pointer, [offset]), ir.VectorType(pointer.type.pointee, count).as_pointer())
+
+
+def load(code: Any, pointer: Any) -> Any:
+    return widened(code, code.load(pointer, align=1))
+
+
+def store(code: Any, value: Any, pointer: Any) -> None:
+    code.store(narrowed(code, value, pointer.type.pointee), pointer, align=1)
+
+
 @intrinsic
 def widen(_: Any, stored: Any) -> Any:
-    """A stored value as float32."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if stored == types.float32:
-            return args[0]
-        bits = builder.zext(args[0], ir.IntType(32))
-        return builder.bitcast(builder.shl(bits, bits.type(16)), ir.FloatType())
-
-    return types.float32(stored), emit
+    return types.float32(stored), lambda context, code, signature, args: widened(code, args[0])
 
 
 @intrinsic
-def narrow(_: Any, value: Any, array: Any) -> Any:
-    """A float32 as `array` stores it, rounded to nearest even."""
+def narrow(_: Any, value: Any, into: Any) -> Any:
+    def emit(context: Any, code: Any, signature: Any, args: Any) -> Any:
+        return narrowed(code, args[0], context.get_value_type(into.dtype))
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if array.dtype == types.float32:
-            return args[0]
-        int32 = ir.IntType(32)
-        bits = builder.bitcast(args[0], int32)
-        odd = builder.and_(builder.lshr(bits, int32(16)), int32(1))
-        rounded = builder.add(bits, builder.add(odd, int32(0x7FFF)))
-        return builder.trunc(builder.lshr(rounded, int32(16)), ir.IntType(16))
-
-    return array.dtype(types.float32, array), emit
+    return into.dtype(types.float32, into), emit

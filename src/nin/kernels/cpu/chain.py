@@ -31,7 +31,7 @@ def run_stages(modules: deque[nn.Module], x: Tensor) -> Tensor | None:
         norm = take(nn.BatchNorm2d, partial(_is_usual_norm, width=width)) if rectified else None
         measured, moments = bool(norm and norm.training), None
         if conv or pool or measured or affine is not None:
-            x, moments = Stage.apply(x, affine, conv.weight if conv else None, pool, measured)
+            x, moments = Stage.apply(_cast(x) if conv else x, affine, conv.weight if conv else None, pool, measured)
         if not take(nn.ReLU):
             return _biased(x, bias) if len(modules) < waiting else None
         bias = torch.zeros(width, dtype=torch.float32) if bias is None else bias
@@ -42,11 +42,15 @@ def run_stages(modules: deque[nn.Module], x: Tensor) -> Tensor | None:
 
 
 def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
-    return _biased(Stage.apply(x, None, conv.weight, None, False)[0], conv.bias)
+    return _biased(Stage.apply(_cast(x), None, conv.weight, None, False)[0], conv.bias)
+
+
+def _cast(x: Tensor) -> Tensor:
+    return x.bfloat16() if torch.is_autocast_enabled("cpu") else x
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x + bias[:, None, None]
+    return x if bias is None else x + bias[:, None, None].to(x.dtype)
 
 
 def _normalizing(norm: Any, bias: Tensor, moments: Tensor | None, count: int) -> Tensor:
@@ -77,9 +81,14 @@ def is_usual_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
         and x.shape[1] == conv.in_channels
         and conv.in_channels % LANES == conv.out_channels % LANES == 0
         and (window == 1 or x.numel() >= _PIXELS_PER_WIDTH * conv.in_channels**2)
-        and x.dtype == conv.weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        and conv.weight.dtype == torch.float32
+        and (_suits_autocast() if torch.is_autocast_enabled("cpu") else x.dtype == torch.float32)
     )
+
+
+def _suits_autocast() -> bool:
+    """With AMX's matrix unit, which the kernels do not use, oneDNN multiplies bfloat16 faster."""
+    return torch.get_autocast_dtype("cpu") == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
 
 
 def _is_usual_norm(norm: nn.BatchNorm2d, width: int) -> bool:

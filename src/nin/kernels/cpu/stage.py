@@ -5,7 +5,8 @@ its scale, shift and ReLU. Only the maps between stages are stored. The backward
 """
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import compress
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from nin.kernels.cpu import channels, convolution, pooling
 from nin.kernels.cpu.arrays import empty, nhwc
 from nin.kernels.cpu.threads import spread
 
-_CHUNK_VALUES = 1 << 16
+_CHUNK_BYTES = 1 << 19  # with fewer, threads queue for the interpreter between kernels
 
 
 def _plain(x: Tensor, affine: Tensor | None, weight: Tensor | None, pool: nn.MaxPool2d | None) -> tuple[Tensor, Tensor]:
@@ -24,7 +25,7 @@ def _plain(x: Tensor, affine: Tensor | None, weight: Tensor | None, pool: nn.Max
     if affine is not None:
         scale, shift = affine[:, :, None, None]
         x = (x * scale + shift).relu().to(x.dtype)
-    x = x if weight is None else F.conv2d(x, weight, padding="same")
+    x = x if weight is None else F.conv2d(x, weight.to(x.dtype), padding="same")
     x = x if pool is None else pool(x)
     return x, torch.stack([(x.double() ** power).mean((0, 2, 3)) for power in (1, 2)])
 
@@ -38,9 +39,9 @@ class _Chunks:
         outputs, least = (
             (inputs, 1) if weight is None else (len(weight), convolution.least_images(weight.shape[2], height, width))
         )
-        self.images = max(least, _CHUNK_VALUES // (height * width * (inputs + outputs)))
+        self.images = max(least, _CHUNK_BYTES // (height * width * (inputs + outputs) * x.itemsize))
         self.images = min(self.images, share.stop - share.start)
-        self.convolver = None if weight is None else convolution.Convolver(weight, self.images, height, width)
+        self.convolver = None if weight is None else convolution.Convolver(weight, x.dtype, self.images, height, width)
         self.unpooled = (height, width, outputs)
         self._buffers: dict[str, np.ndarray] = {}
 
@@ -77,7 +78,7 @@ class Stage(torch.autograd.Function):
         )
         source, target = nhwc(x), nhwc(y)
         terms = None if affine is None else affine.detach().numpy()
-        filters = None if weight is None else convolution.filters(weight)
+        filters = None if weight is None else convolution.filters(weight, x.dtype)
         winners = torch.empty(target.shape if pool else 0, dtype=torch.uint8)
         places, windows = winners.numpy(), pooling.windows_of(pool) if pool else ()
 
@@ -107,15 +108,15 @@ class Stage(torch.autograd.Function):
         (x, affine, weight, y, winners), pool = ctx.saved_tensors, ctx.pool
         needs_x, needs_affine, needs_weight = needed = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():  # this pass will itself be differentiated
-            inputs = [t if t is None else t.view_as(t) for t in (x, affine, weight)]
-            wanted = [t for t, need in zip(inputs, needed, strict=True) if need]
-            found = iter(torch.autograd.grad(_plain(*inputs, pool), wanted, (grad, grad_moments), create_graph=True))
+            x, affine, weight = inputs = cast(Any, [t if t is None else t.view_as(t) for t in (x, affine, weight)])
+            outputs, wanted = _plain(x, affine, weight, pool), list(compress(inputs, needed))
+            found = iter(torch.autograd.grad(outputs, wanted, (grad, grad_moments), create_graph=True))
             return *(next(found) if need else None for need in needed), None, None
         grad_x = empty(x)
         source, upstream, target, places = nhwc(x), nhwc(grad), nhwc(grad_x), winners.numpy()
         terms = None if affine is None else affine.detach().numpy()
         goes_on = needs_x or needs_affine
-        filters = convolution.filters(weight, transposed=True) if weight is not None and goes_on else None
+        filters = convolution.filters(weight, x.dtype, transposed=True) if weight is not None and goes_on else None
         windows = pooling.windows_of(pool) if pool else ()
         result = None if y is None else nhwc(y)
         through_moments = (grad_moments.numpy() * [[1], [2]] / len(_flat(upstream))).astype(np.float32)

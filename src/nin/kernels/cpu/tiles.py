@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nin.kernels.cpu.arrays import LANES, advanced, kernel, prefetch
+from nin.kernels.cpu.arrays import LANES, advanced, features, lanes_at, load, prefetch, store, strided_kernel
 
 STEP = 4
 # Interpolation points by the tile's side, with infinity as the last. They round less than the textbook's integers.
@@ -26,34 +26,34 @@ def evaluation(tile: int, terms: int) -> np.ndarray:
 
 
 @intrinsic(prefer_literal=True)
-def _transform(_: Any, of: Any, by: Any, way: Any, image: Any, top: Any, left: Any, cells: Any, spare: Any) -> Any:
+def _transform(_: Any, of: Any, by: Any, way: Any, wide: Any, image: Any, corner: Any, cells: Any, spare: Any) -> Any:
     """`cells = M patch M'` in every channel, or back, `patch += M' cells M` (`=` where patches do not overlap).
 
-    The patch has its corner at `top`, `left` of the image. Its pixels outside the image are the row `spare`. The code
-    is emitted directly since LLVM does not vectorise a loop over so many pointers that might alias.
+    The patch starts at `corner` of the image. Its pixels outside the image are the row `spare`. The code is
+    emitted directly since LLVM does not vectorise a loop over so many pointers that might alias.
     """
-    tile, side, back = of.literal_value, by.literal_value, way.literal_value
+    tile, side, back, lanes = (setting.literal_value for setting in (of, by, way, wide))
     matrix = evaluation(tile, STEP) if side == STEP else np.linalg.inv(evaluation(tile, tile)).T.round(12)
     matrix = matrix.T if back else matrix
-    vector, fast = ir.VectorType(ir.FloatType(), LANES), ("contract",)
+    vector, fast = ir.VectorType(ir.FloatType(), lanes), ("contract",)
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        picture, grid, outside = (context.make_array(signature.args[i])(context, b, args[i]) for i in (3, 6, 7))
+        picture, grid, outside = (context.make_array(signature.args[i])(context, b, args[i]) for i in (4, 6, 7))
         height, width, channels = cgutils.unpack_tuple(b, picture.shape)
-        index = height.type
+        (top, left), index = cgutils.unpack_tuple(b, args[5]), height.type
 
         def pixel(array: Any, y: Any, x: Any) -> Any:
             down, across, _ = cgutils.unpack_tuple(b, array.strides)
             return advanced(b, advanced(b, array.data, y, down), x, across)
 
         def patch_pixel(i: int, j: int) -> Any:
-            y, x = b.add(args[4], index(i)), b.add(args[5], index(j))
+            y, x = b.add(top, index(i)), b.add(left, index(j))
             inside = b.and_(b.icmp_unsigned("<", y, height), b.icmp_unsigned("<", x, width))
             return b.select(inside, pixel(picture, y, x), outside.data)
 
         def dot(weights: np.ndarray, values: Any) -> Any:
             terms = [(float(w), v) for w, v in zip(weights, values, strict=True) if w]
-            total, *rest = (v if w == 1 else b.fmul(v, vector([w] * LANES), flags=fast) for w, v in terms)
+            total, *rest = (v if w == 1 else b.fmul(v, vector([w] * lanes), flags=fast) for w, v in terms)
             for term in rest:
                 total = b.fadd(total, term, flags=fast)
             return total
@@ -62,48 +62,50 @@ def _transform(_: Any, of: Any, by: Any, way: Any, image: Any, top: Any, left: A
         plane = b.extract_value(grid.strides, 0)
         cells = [[advanced(b, grid.data, index(tile * i + j), plane) for j in range(tile)] for i in range(tile)]
         source, target = (cells, patch) if back else (patch, cells)
-        with cgutils.for_range_slice(b, index(0), channels, index(LANES)) as (channel, _):
-
-            def lanes(pointer: Any) -> Any:
-                return b.bitcast(b.gep(pointer, [channel]), vector.as_pointer())
-
+        with cgutils.for_range_slice(b, index(0), channels, index(lanes)) as (channel, _):
+            last = b.sub(channels, index(lanes))
+            channel = b.select(b.icmp_signed("<", channel, last), channel, last)
             for row in cells:  # the next tile: a processor does not follow so many streams by itself
                 for pointer in row:
                     prefetch(b, b.gep(pointer, [b.add(channel, channels)]))
             half = []
             for row in source:
-                values = [b.load(lanes(pointer), align=4) for pointer in row]
+                values = [load(b, lanes_at(b, pointer, channel, lanes)) for pointer in row]
                 half.append([dot(weights, values) for weights in matrix])
             for j, column in enumerate(zip(*half, strict=True)):
                 for i, weights in enumerate(matrix):
-                    value, pointer = dot(weights, column), lanes(target[i][j])
+                    value, pointer = dot(weights, column), lanes_at(b, target[i][j], channel, lanes)
                     if back and side == tile:
-                        value = b.fadd(value, b.load(pointer, align=4), flags=fast)
-                    b.store(value, pointer, align=4)
+                        value = b.fadd(value, load(b, pointer), flags=fast)
+                    store(b, value, pointer)
 
-    return types.none(of, by, way, image, types.intp, types.intp, cells, spare), emit
+    return types.none(of, by, way, wide, image, corner, cells, spare), emit
 
 
-@cache
-def transform(tile: int, side: int, back: bool) -> Callable[[np.ndarray, np.ndarray], None]:
+def transform(tile: int, side: int, back: bool, channels: int) -> Callable[[np.ndarray, np.ndarray], None]:
     """The kernel that takes the patches of NHWC images to tiles (cell, patch, channel), or the other way `back`.
 
     A patch's `side` is the tile's for a convolution's input, and `STEP` for its output.
     """
+    # The last vector of channels may overlap the one before, unless the kernel adds to what it finds.
+    wide = channels % (2 * LANES) == 0 if back and side == tile else channels > LANES
+    return _kernel(tile, side, back, 2 * LANES if wide and "+avx512f" in features() else LANES)
+
+
+@cache
+def _kernel(tile: int, side: int, back: bool, lanes: int) -> Callable[[np.ndarray, np.ndarray], None]:
     margin = (side - STEP) // 2
 
     def apply(images: np.ndarray, tiles: np.ndarray) -> None:
         count, height, width, channels = images.shape
-        spare = np.zeros(channels, np.float32)
+        spare = np.zeros(channels, images.dtype)
         t = 0
         for n in range(count):
             image = images[n]
-            if back and margin:
-                image.reshape(-1)[:] = 0
             for top in range(-margin, height - margin, STEP):
                 for left in range(-margin, width - margin, STEP):
-                    _transform(tile, side, back, image, top, left, tiles[:, t], spare)
+                    _transform(tile, side, back, lanes, image, (top, left), tiles[:, t], spare)
                     t += 1
 
-    apply.__qualname__ = f"transform_{tile}_{side}_{back}"  # a cache file each, so that processes cannot mix them up
-    return kernel("void(float32[:, :, :, ::1], float32[:, :, :])")(apply)
+    apply.__qualname__ = f"transform_{tile}_{side}_{back}_{lanes}"  # a cache file each, or processes may mix them up
+    return strided_kernel(apply)
