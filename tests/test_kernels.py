@@ -124,16 +124,21 @@ def test_any_chain_equals_its_modules(names, count, input_needs_grad):
     torch.manual_seed(0)
     links = [LINKS[name]() for name in names]
     chain = nn.Sequential(*(m for link in links for m in (link if type(link) is nn.Sequential else [link])))
-    exact, x = copy.deepcopy(chain).double(), torch.randn(count, 8, 11, 14)
-    results = []
-    for function, module, start in (partial(kernels.run, list(chain)), chain, x), (exact, exact, x.double()):
-        y = function(start.requires_grad_(input_needs_grad) * 1)
-        wanted = [t for t in (start, *module.parameters()) if t.requires_grad]
-        gradients = torch.autograd.grad(y.sin().sum(), wanted) if wanted else [y]
-        results.append([y, torch.cat([g.flatten() for g in gradients]), *module.buffers()])
-        x = x.detach()
-    assert_near(results[0][:1] + results[0][2:], results[1][:1] + results[1][2:], 2e-5)
-    assert_near(*results, 1e-2)  # rounding can switch a ReLU or a pooling winner
+    exact = copy.deepcopy(chain).double()
+
+    def gradient_error(x):
+        results, gradients = [], []
+        for function, module, start in (partial(kernels.run, list(chain)), chain, x), (exact, exact, x.double()):
+            y = function(start.requires_grad_(input_needs_grad) * 1)
+            wanted = [t for t in (start, *module.parameters()) if t.requires_grad]
+            found = torch.autograd.grad(y.sin().sum(), wanted) if wanted else [y]
+            gradients.append(torch.cat([g.flatten() for g in found]))
+            results.append([y, *module.buffers()])
+        assert_near(*results, 2e-5)
+        return (gradients[0] - gradients[1]).norm() / (gradients[1].norm() + 1e-3)
+
+    # Rounding can switch a ReLU or a pooling winner for one input, but hardly for all of them.
+    assert any(gradient_error(torch.randn(count, 8, 11, 14)) < 1e-3 for _ in range(5))
 
 
 def test_an_adopted_network_computes_the_same():

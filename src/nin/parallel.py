@@ -1,13 +1,17 @@
 """Map a function over threads, in order, with bounded memory."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_WORTH_A_THREAD = 4e-4  # seconds a call; shorter ones spend longer waiting for the interpreter than working
 
 
 def cores() -> int:
@@ -28,6 +32,18 @@ def mapped(function: Callable[[T], R], items: Iterable[T], workers: int | None =
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def mapped_if_slow(function: Callable[[T], R], items: Iterable[T], chunk: int) -> Iterator[R]:
+    """`map`, until a few calls in a row are slow. The rest go to threads, `chunk` at a time."""
+    rest, slow = iter(items), 0
+    for item in rest:
+        start = time.perf_counter()
+        result = function(item)
+        slow = slow + 1 if time.perf_counter() - start > _WORTH_A_THREAD else 0
+        yield result
+        if slow == 3:
+            yield from chain.from_iterable(mapped(lambda few: list(map(function, few)), batched(rest, chunk)))
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

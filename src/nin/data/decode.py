@@ -177,7 +177,7 @@ def _resized(image: Image.Image, size: Size | None) -> Image.Image:
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     transform = _colour_transform(profile, image.mode) if profile and image.mode != "L" else None
-    return transform.apply(image) if transform else image.convert("RGB")
+    return transform.apply(image) if transform else image if image.mode == "RGB" else image.convert("RGB")
 
 
 @lru_cache(16)

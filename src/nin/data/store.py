@@ -26,11 +26,11 @@ from nin.data.depth import ValueRange, array_range, set_range, to_uint8
 from nin.data.listing import File, Stack
 from nin.errors import ImageError, InputError
 from nin.files import cache_folder, write_whole
-from nin.parallel import batched, mapped
+from nin.parallel import batched, mapped_if_slow
 
 MEMORY_BYTES = 1 << 28  # arrays larger than this go to a mapped file
 SKETCH = 4  # a sketch is the image in grey at this many cells a side
-_LAYOUT = 1  # raise it when the decoder's output or the index changes
+_LAYOUT = 2  # raise it when the decoder's output or the index changes
 _UNUSED_DAYS = 30
 
 FACTS = np.dtype(
@@ -130,34 +130,47 @@ def _decode_into(
     size: Size,
     value_range: ValueRange | None,
 ) -> tuple[np.ndarray, dict[int, str]]:
-    def one(i: int) -> tuple[np.ndarray, object] | str:
+    def one(i: int) -> tuple[np.ndarray, tuple] | str:
         if (row := cached[i]) is not None:
-            return old.pixels[row], old.facts[row]
+            return old.pixels[row], old.facts[row].item()[:4]
         try:
             content = files[i].read()
             pixels, original, extremes = decode(content, size, value_range)
         except ImageError as error:
             return str(error)
         key, look = xxhash.xxh3_64_intdigest(content), xxhash.xxh3_64_intdigest(pixels.data)
-        colour = bool((pixels[..., 1:] != pixels[..., :-1]).any())
-        sketch = decode(pixels[..., 1], (SKETCH, SKETCH), None, 1).pixels.ravel()
-        return pixels, (key, look, original, extremes or (np.nan, np.nan), colour, sketch)
+        return pixels, (key, look, original, extremes or (np.nan, np.nan))
 
     _check_room(target.parent, len(files) * math.prod(size) * 3)
     facts, failures = np.zeros(len(files), FACTS), {}
-    chunks = batched(range(len(files)), min(32, 1 + len(files) // 64))
+    chunk = min(32, 1 + len(files) // 64)
     with target.open("wb") as out, progress("Reading", len(files)) as advance:
-        for results in mapped(lambda chunk: [(i, one(i)) for i in chunk], chunks):
-            for i, result in results:
-                if isinstance(result, str):
-                    failures[i] = result
-                else:
-                    out.write(result[0].data)
-                    facts[i] = result[1]
+        for results in batched(enumerate(mapped_if_slow(one, range(len(files)), chunk)), chunk):
+            failures |= {i: result for i, result in results if isinstance(result, str)}
+            if read := {i: result for i, result in results if not isinstance(result, str)}:
+                pixels = np.stack([image for image, _ in read.values()])
+                out.write(pixels.data)
+                for (i, (_, known)), *seen in zip(read.items(), _has_colour(pixels), _sketches(pixels), strict=True):
+                    facts[i] = (*known, *seen)
             advance(len(results))
         out.flush()
         os.fsync(out.fileno())
     return np.delete(facts, list(failures)), failures
+
+
+def _has_colour(images: np.ndarray) -> np.ndarray:
+    red, green, blue = images.reshape(len(images), -1, 3).transpose(2, 0, 1)
+    return ((red != green) | (green != blue)).any(1)
+
+
+def _sketches(images: np.ndarray) -> np.ndarray:
+    """The green channel's mean in each cell."""
+    sums, counts = images[..., 1], 1
+    for axis in (1, 2):
+        edges = np.arange(SKETCH + 1) * sums.shape[axis] // SKETCH
+        sums = np.add.reduceat(sums, edges[:-1], axis, np.int64)
+        counts = np.multiply.outer(counts, np.diff(edges).clip(min=1))
+    return np.rint(sums / counts).reshape(len(images), -1)
 
 
 def stack_extremes(stacks: Sequence[Stack]) -> ValueRange:

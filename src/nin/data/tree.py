@@ -63,8 +63,9 @@ def disk_file(path: str) -> File:
 
 def _read(path: str) -> bytes:
     try:
-        _check_size(Path(path).stat().st_size)
-        return Path(path).read_bytes()
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            _check_size(os.fstat(file.fileno()).st_size)
+            return file.read()
     except OSError as error:
         raise ImageError(error.strerror) from None
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from nin.inference.engine import Engine
 from nin.inference.maps import full_size_maps, require_grid
 from nin.inference.prediction import Failure, Prediction
 from nin.models.card import Card
-from nin.parallel import batched, mapped
+from nin.parallel import batched, mapped_if_slow
 
 if TYPE_CHECKING:
     from nin.inference.evaluation import Evaluation
@@ -166,11 +165,9 @@ class Classifier:
             except ImageError as error:
                 return source, str(error)
 
-        head = list(islice(sources, 2))
-        results: Iterable[tuple[Source, Decoded | str]] = map(one, chain(head, sources))
-        if len(head) > 1 and not full_size and not isinstance(head[0], np.ndarray):
-            results = chain.from_iterable(mapped(lambda few: list(map(one, few)), batched(chain(head, sources), 4)))
-        return batched(results, 1 if full_size else self.engine.batch_size)
+        if full_size:
+            return batched(map(one, sources), 1)
+        return batched(mapped_if_slow(one, sources, 4), self.engine.batch_size)
 
     def evaluate(self, data: Any, labels: Any = None) -> "Evaluation":
         """Score the data's test split, else its validation split (the run's own, if it has none), else all of it."""

@@ -5,13 +5,14 @@ import torch
 
 from nin.devices import full_precision
 from nin.inference.engine import Outputs, images_per_batch
+from nin.kernels import reuse_large_blocks
 from nin.models.card import Card
 from nin.models.fold import folded
 from nin.models.model import Model
 
 
 def batch_size(card: Card, device: torch.device) -> int:
-    """On a CPU, few enough images that a layer's output stays in the cache."""
+    """On a CPU, few enough images that the allocator reuses the memory of a layer's output."""
     spec = card.architecture
     stride = spec.stem.stride if spec.stem else 4 if spec.backbone else spec.blocks[0].stride
     return images_per_batch(card, stride**2 * 1024 * (32 * torch.get_num_threads() if device.type == "cpu" else 512))
@@ -22,6 +23,7 @@ class TorchEngine:
         self.model, self.device = model.eval(), device
         self.card, self.seen = model.card, model.seen
         self.batch_size = batch_size(model.card, device)
+        reuse_large_blocks()
         self._folded = folded(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def __call__(self, pixels: np.ndarray) -> Outputs:

@@ -64,7 +64,7 @@ def fit(
             _check_health(plan, done, tally[0], dead / team.size)
             if epoch_over:
                 if done == plan.steps and plan.recipe.settle_norm:
-                    _settle_norm(model, feed)
+                    _settle_norm(model, feed, bf16)
                 row = {"epoch": len(history) + 1, "step": done, "lr": batch.rates[0].item()}
                 row |= {"train_loss": tally[0] / tally[2], "train_accuracy": tally[1] / tally[2]}
                 row |= _scores(model, plan, dataset, team, bf16)
@@ -133,7 +133,7 @@ def _check_health(plan: Plan, done: int, loss: float, dead_steps: float) -> None
 
 
 @torch.no_grad()
-def _settle_norm(model: Model, feed: Feed) -> None:
+def _settle_norm(model: Model, feed: Feed, bf16: bool) -> None:
     """Replace batch norm's running statistics, which trail the weights and saw augmented images, with fresh ones."""
     norms = {m: m.momentum for m in model.modules() if isinstance(m, nn.BatchNorm2d)}
     size, index = feed.plan.batch_size, feed.order(0).ravel()[:_SETTLE_IMAGES]
@@ -141,7 +141,7 @@ def _settle_norm(model: Model, feed: Feed) -> None:
     for i, chosen in enumerate(np.array_split(index, max(1, len(index) // size)) if norms else [], 1):
         for norm in norms:
             norm.train().momentum = 1 / i
-        model(torch.from_numpy(feed.images.pixels(chosen)).to(feed.team.device))
+        _logits(model, feed.images.pixels(chosen), feed.team.device, bf16)
     for norm, momentum in norms.items():
         norm.momentum = momentum
 
@@ -163,13 +163,17 @@ def _scores(model: Model, plan: Plan, dataset: Dataset, team: Team, bf16: bool) 
 def _totals(model: Model, images: Images, team: Team, bf16: bool) -> Tensor:
     totals, size = torch.zeros(2, device=team.device), batch_size(model.card, team.device)
     for pixels, labels in zip(images.batches(size), torch.as_tensor(images.labels).long().split(size), strict=False):
-        x, labels = model.prepare(torch.from_numpy(pixels).to(team.device)), labels.to(team.device)
-        with torch.autocast(team.device.type, torch.bfloat16, enabled=bf16):
-            logits = model.network(x).float()
+        logits, labels = _logits(model, pixels, team.device, bf16), labels.to(team.device)
         totals += torch.stack(
             [F.cross_entropy(logits, labels, reduction="sum"), (logits.argmax(1) == labels).sum().float()]
         )
     return totals
+
+
+def _logits(model: Model, pixels: np.ndarray, device: torch.device, bf16: bool) -> Tensor:
+    x = model.prepare(torch.from_numpy(pixels).to(device))
+    with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+        return model.network(x).float()
 
 
 def _say(row: Row, plan: Plan) -> None:

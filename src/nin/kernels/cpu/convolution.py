@@ -4,25 +4,20 @@ A 1x1 window is one product over the pixels. A 3x3 or 5x5 window is 36 or 64 pro
 Images in bfloat16 are multiplied in it, except under a 5x5 window, whose tiles would magnify its rounding too much.
 """
 
-from functools import cache
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from nin.kernels.cpu.arrays import array
-from nin.kernels.cpu.product import pair, product, transposed_product
-from nin.kernels.cpu.tiles import STEP, evaluation, transform
+from nin.kernels.cpu.product import product, transposed_product
+from nin.kernels.cpu.tiles import STEP, transform
 
 _CHUNK_TILES = 96
 _STAGGER = 96  # values between planes, so that they fall in different cache sets: transforms run 2.5 times as fast
 
 
-@cache
-def _window_to_cells(window: int) -> Tensor:
-    line = evaluation(STEP + window - 1, window) if window > 1 else np.ones((1, 1))
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.kron(line, line).astype(np.float32))
+def _tile(window: int) -> int:
+    return STEP + window - 1 if window > 1 else 1
 
 
 def _operands(window: int, images: torch.dtype) -> torch.dtype:
@@ -30,17 +25,24 @@ def _operands(window: int, images: torch.dtype) -> torch.dtype:
 
 
 def filters(weight: Tensor, images: torch.dtype, transposed: bool = False) -> np.ndarray:
-    """An (inputs, outputs) matrix for each product, or its transpose."""
+    """An (inputs, outputs) matrix for each product, or its transpose. In bfloat16, rows are paired."""
+    window, dtype = weight.shape[2], _operands(weight.shape[2], images)
+    together = 4 // dtype.itemsize
     by_place = weight.detach().permute(2, 3, *((0, 1) if transposed else (1, 0)))
-    window, _, rows, columns = by_place.shape
-    with torch.autocast("cpu", enabled=False):
-        cells = _window_to_cells(window) @ by_place.reshape(window**2, -1)
-    matrices = array(cells.to(_operands(window, images)).view(-1, rows, columns))
-    if matrices.dtype == np.float32:
-        return matrices
-    pairs = torch.empty(len(matrices), rows // 2, columns, dtype=torch.uint32).numpy()
-    pair(matrices, pairs)
-    return pairs
+    by_place = by_place.unflatten(2, (-1, together)).transpose(3, 4).contiguous()
+    if window == 1:
+        cells = array(by_place.to(dtype).view(1, 1, -1))
+    else:
+        tile, count = _tile(window), by_place[0, 0].numel()
+        cells = _planes(tile, 1, count, dtype)
+        transform(tile, window, False, count)(by_place.view(1, window, window, count).numpy(), cells)
+    return cells.view(np.uint32 if together == 2 else np.float32).reshape(-1, *by_place.shape[2:4])
+
+
+def _planes(tile: int, rows: int, columns: int, dtype: torch.dtype) -> np.ndarray:
+    """A matrix for each cell of a tile."""
+    padded = torch.empty(tile**2, rows * columns + _STAGGER, dtype=dtype)
+    return array(padded[:, :-_STAGGER].unflatten(1, (rows, columns)))
 
 
 def _tiles_per_image(height: int, width: int) -> int:
@@ -57,10 +59,10 @@ class Convolver:
 
     def __init__(self, weight: Tensor, dtype: torch.dtype, images: int, height: int, width: int) -> None:
         self.outputs, self.inputs, self.window, _ = weight.shape
-        self.tile, self.operands = STEP + self.window - 1, _operands(self.window, dtype)
+        self.tile, self.operands = _tile(self.window), _operands(self.window, dtype)
         self.images, self.per_image = images, _tiles_per_image(height, width)
         self.grad_filters: np.ndarray | None = None
-        self._planes: dict[tuple[bool, torch.dtype], np.ndarray] = {}
+        self._scratch: dict[tuple[bool, torch.dtype], np.ndarray] = {}
 
     def forward(self, x: np.ndarray, by: np.ndarray, y: np.ndarray) -> None:
         self._multiply(self._rows(x, True), by, y, False)
@@ -70,7 +72,7 @@ class Convolver:
         upstream = self._rows(dy, False)
         if x is not None:  # transforming x again is cheaper than having stored tiles 2.25 or 9 times its size
             if first := self.grad_filters is None:
-                self.grad_filters = torch.empty(len(upstream), self.inputs, self.outputs, dtype=torch.float32).numpy()
+                self.grad_filters = _planes(self.tile, self.inputs, self.outputs, torch.float32)
             if self.operands == torch.bfloat16:
                 transposed_product(self._rows(x, True), upstream, self.grad_filters, not first)
             else:
@@ -79,9 +81,12 @@ class Convolver:
             self._multiply(upstream, by, dx, True)
 
     def grad_weight(self) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            by_place = _window_to_cells(self.window).T @ torch.from_numpy(self.grad_filters).flatten(1)
-        return by_place.view(self.window, self.window, self.inputs, self.outputs).permute(3, 2, 0, 1)
+        assert self.grad_filters is not None
+        by_place = cells = self.grad_filters.reshape(len(self.grad_filters), 1, -1)
+        if self.window > 1:
+            by_place = torch.empty(1, self.window, self.window, cells.shape[2], dtype=torch.float32).numpy()
+            transform(self.tile, self.window, True, cells.shape[2])(by_place, cells)
+        return torch.from_numpy(by_place).view(self.window, self.window, self.inputs, self.outputs).permute(3, 2, 0, 1)
 
     def _rows(self, images: np.ndarray, is_input: bool) -> np.ndarray:
         """The images' side of each product: their pixels themselves, or their tiles."""
@@ -103,8 +108,6 @@ class Convolver:
         transform(self.tile, self.tile if is_input else STEP, back, images.shape[3])(images, tiles)
 
     def _tiles(self, images: np.ndarray, is_input: bool, dtype: torch.dtype) -> np.ndarray:
-        if (is_input, dtype) not in self._planes:
-            tiles, channels = self.images * self.per_image, images.shape[3]
-            padded = torch.empty(self.tile**2, tiles * channels + _STAGGER, dtype=dtype)
-            self._planes[is_input, dtype] = array(padded[:, :-_STAGGER].unflatten(1, (tiles, channels)))
-        return self._planes[is_input, dtype][:, : len(images) * self.per_image]
+        if (key := (is_input, dtype)) not in self._scratch:
+            self._scratch[key] = _planes(self.tile, self.images * self.per_image, images.shape[3], dtype)
+        return self._scratch[key][:, : len(images) * self.per_image]

@@ -5,8 +5,15 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _depth = 0
+
+
+def reuse_large_blocks() -> None:
+    """glibc reuses blocks up to the size of the largest that it has seen freed, to a limit of 32 MiB."""
+    np.empty(31 << 20, np.uint8)
 
 
 @contextmanager

@@ -154,12 +154,6 @@ def transposed_product(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool) -
         _in_blocks(left.T, right, c[i], add, (a, b, c), i)
 
 
-@strided_kernel
-def pair(matrices: np.ndarray, pairs: np.ndarray) -> None:
-    for i in range(len(matrices)):
-        _pair_rows(matrices[i], pairs[i])
-
-
 @intrinsic
 def _pair_rows(_: Any, rows: Any, pairs: Any) -> Any:
     """Interleave the bfloat16 `rows` two by two. A last, odd one is paired with zeros."""

@@ -39,8 +39,9 @@ class _Chunks:
         outputs, least = (
             (inputs, 1) if weight is None else (len(weight), convolution.least_images(weight.shape[2], height, width))
         )
-        self.images = max(least, _CHUNK_BYTES // (height * width * (inputs + outputs) * x.itemsize))
-        self.images = min(self.images, share.stop - share.start)
+        least = max(least, _CHUNK_BYTES // (height * width * (inputs + outputs) * x.itemsize))
+        count = share.stop - share.start
+        self.images = -(-count // max(1, count // least))
         self.convolver = None if weight is None else convolution.Convolver(weight, x.dtype, self.images, height, width)
         self.unpooled = (height, width, outputs)
         self._buffers: dict[str, np.ndarray] = {}

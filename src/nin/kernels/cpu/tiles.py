@@ -20,7 +20,7 @@ STEP = 4
 _POINTS = {6: (0.0, 0.625, -0.625, 1.5, -1.5), 8: (0.0, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0)}
 
 
-def evaluation(tile: int, terms: int) -> np.ndarray:
+def _evaluation(tile: int, terms: int) -> np.ndarray:
     """The matrix that takes a polynomial's coefficients to its values at the tile's points."""
     return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
@@ -33,7 +33,7 @@ def _transform(_: Any, of: Any, by: Any, way: Any, wide: Any, image: Any, corner
     emitted directly since LLVM does not vectorise a loop over so many pointers that might alias.
     """
     tile, side, back, lanes = (setting.literal_value for setting in (of, by, way, wide))
-    matrix = evaluation(tile, STEP) if side == STEP else np.linalg.inv(evaluation(tile, tile)).T.round(12)
+    matrix = np.linalg.inv(_evaluation(tile, tile)).T.round(12) if side == tile else _evaluation(tile, side)
     matrix = matrix.T if back else matrix
     vector, fast = ir.VectorType(ir.FloatType(), lanes), ("contract",)
 
@@ -85,7 +85,7 @@ def _transform(_: Any, of: Any, by: Any, way: Any, wide: Any, image: Any, corner
 def transform(tile: int, side: int, back: bool, channels: int) -> Callable[[np.ndarray, np.ndarray], None]:
     """The kernel that takes the patches of NHWC images to tiles (cell, patch, channel), or the other way `back`.
 
-    A patch's `side` is the tile's for a convolution's input, and `STEP` for its output.
+    A patch's `side` is the tile's for a convolution's input, `STEP` for its output, and the window for its filters.
     """
     # The last vector of channels may overlap the one before, unless the kernel adds to what it finds.
     wide = channels % (2 * LANES) == 0 if back and side == tile else channels > LANES
@@ -94,7 +94,7 @@ def transform(tile: int, side: int, back: bool, channels: int) -> Callable[[np.n
 
 @cache
 def _kernel(tile: int, side: int, back: bool, lanes: int) -> Callable[[np.ndarray, np.ndarray], None]:
-    margin = (side - STEP) // 2
+    margin, step = ((tile - STEP) // 2, STEP) if side == tile else (0, side)
 
     def apply(images: np.ndarray, tiles: np.ndarray) -> None:
         count, height, width, channels = images.shape
@@ -102,8 +102,8 @@ def _kernel(tile: int, side: int, back: bool, lanes: int) -> Callable[[np.ndarra
         t = 0
         for n in range(count):
             image = images[n]
-            for top in range(-margin, height - margin, STEP):
-                for left in range(-margin, width - margin, STEP):
+            for top in range(-margin, height - margin, step):
+                for left in range(-margin, width - margin, step):
                     _transform(tile, side, back, lanes, image, (top, left), tiles[:, t], spare)
                     t += 1
 
