@@ -24,6 +24,10 @@ def accuracy(model, data):
     return json.loads(run(*NIN, "eval", model, data, "--json")[1])["accuracy"]
 
 
+def keras_rate(python):
+    return float(run(python, Path(__file__).with_name("keras_rate.py"))[1].split()[-1])
+
+
 def seconds(function, at_least=2.0, warm_up=1):
     """The median time of a call."""
     for _ in range(warm_up):

@@ -33,6 +33,7 @@ FOLDERS = {
     "1000-classes": (2_000, 1_000, (32, 32, 3), None),
     "20000-images": (20_000, 10, (16, 16, 3), None),
 }
+EPOCHS = 3
 UNSHARED = '[[blocks]]\nkind = "unshared"\nwindow = 3\nwidths = [8, 8]\n[[blocks]]\nwindow = 1\nwidths = ["classes"]\n'
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -79,13 +80,15 @@ def folder_features(name, images, classes, shape, size):
     def spec():
         return nin.load(out).card.architecture
 
-    options = {"epochs": 1, "val": 0, "batch_size": 64} | ({"size": size} if size else {})
+    options = {"epochs": EPOCHS if images < 10_000 else 1, "val": 0, "batch_size": 64} | (
+        {"size": size} if size else {}
+    )
     flags = [part for key, value in options.items() for part in (f"--{key.replace('_', '-')}", value)]
     row(
         f"{name}: train",
         ["train", folder, "--out", fresh(), *flags],
         lambda: nin.train(folder, out=out, **options),
-        lambda: stock.epoch(spec(), folder, 64),
+        lambda: stock.train(spec(), folder, options["epochs"], 64),
     )
     model, trained, some = nin.load(out), spec(), paths[:20]
     classified = once(lambda: stock.classify(trained, folder))
@@ -115,23 +118,28 @@ def folder_features(name, images, classes, shape, size):
 
 def network_features():
     (root / "unshared.toml").write_text(UNSHARED)
-    choices = [{"recipe": name} for name in RECIPES if not name.startswith("paper-") and name != "finetune"]
+    choices = [
+        {"recipe": name} for name in RECIPES if not name.startswith("paper-") and name not in ("finetune", "quick")
+    ]
     chosen = {RECIPES[choice["recipe"]].arch for choice in choices}
     choices += [{"arch": name} for name in ARCHITECTURES if name not in chosen] + [{"arch": root / "unshared.toml"}]
+    flags = ["--epochs", EPOCHS, "--val", 0, "--batch-size", 64]
     for choice in choices:
         ((option, name),) = choice.items()
         spec = ARCHITECTURES.get(RECIPES[name].arch if option == "recipe" else name, ARCHITECTURES["nin"])
-        images = 128 if spec.name in ("maxout", "nin-imagenet") else 640
+        images = 128 if spec.name in ("maxout", "nin-imagenet") else 384
         data = np.stack([picture(i, (*spec.size, spec.channels)) for i in range(images)]), np.arange(images) % 10
         np.savez(path := fresh(".npz"), x=data[0], y=data[1])
         models = []
         row(
             f"{option} {Path(name).stem}: train",
-            ["train", path, "--out", fresh(), f"--{option}", name, "--epochs", 1, "--val", 0, "--batch-size", 64],
-            lambda d=data, c=choice, m=models: m.append(nin.train(*d, epochs=1, val=0, batch_size=64, **c)),
-            lambda d=data, m=models: (
+            ["train", path, "--out", fresh(), f"--{option}", name, *flags],
+            lambda d=data, c=choice, m=models: m.append(nin.train(*d, epochs=EPOCHS, val=0, batch_size=64, **c)),
+            lambda d=data, c=choice, m=models: (
                 m[0].card.preprocessing == "gcn-zca" and stock.zca(d[0]),
-                stock.epoch(m[0].card.architecture, d, 64),
+                stock.train(
+                    m[0].card.architecture, d, EPOCHS, 64, RECIPES[c.get("recipe", "fast")].optimizer == "muon"
+                ),
             ),
         )
 

@@ -4,7 +4,7 @@ import argparse
 from contextlib import nullcontext
 
 import torch
-from common import seconds
+from common import keras_rate, seconds
 
 import nin
 from nin import kernels
@@ -15,6 +15,7 @@ parser.add_argument("archs", nargs="*", default=["nin", "nin-bn", "nin-fast"])
 parser.add_argument("--batch-size", type=int, default=128)
 parser.add_argument("--size", type=int, default=32)
 parser.add_argument("--compile", action="store_true", help="time torch.compile too, which needs a C++ compiler")
+parser.add_argument("--keras-python", help="an interpreter that has Keras and TensorFlow")
 arguments = parser.parse_args()
 device = choose_device()
 
@@ -51,3 +52,5 @@ with kernels.keeping_freed_memory():
         ours = rate(arch)
         peers = ", ".join(f"{name} {value:.0f}" for name, value in stock.items())
         print(f"{arch}: {ours:.0f} images/s, {ours / max(stock.values()):.2f} times the best of: {peers}")
+if arguments.keras_python:
+    print(f"Keras, nin: {keras_rate(arguments.keras_python):.0f} images/s")

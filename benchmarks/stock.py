@@ -1,6 +1,9 @@
 """The obvious way to do each of nin's jobs with stock PyTorch and torchvision, on the same network."""
 
+import hashlib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -26,26 +29,42 @@ def transform(spec, *augmentations):
 
 
 def inspect(folder):
-    """Only what no check of a folder can do without: decoding every file."""
+    """Decode every file, and hash it and a thumbnail of it to find duplicates."""
+
+    def one(sample):
+        image = datasets.folder.pil_loader(sample[0])
+        return image.size, hashlib.md5(Path(sample[0]).read_bytes()).digest(), image.resize((8, 8)).tobytes()
+
     with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(lambda sample: datasets.folder.pil_loader(sample[0]).size, datasets.ImageFolder(folder).samples))
+        return Counter(pool.map(one, datasets.ImageFolder(folder).samples))
 
 
 @kernels.plain_modules()
-def epoch(spec, data, batch_size):
-    """`data` is a folder, or arrays of images and labels."""
+def train(spec, data, epochs, batch_size, muon=True):
+    """`data` is a folder, or arrays of images and labels. With `muon`, PyTorch's own takes the filters."""
     if isinstance(data, tuple):
         images = TensorDataset(torch.from_numpy(data[0]).permute(0, 3, 1, 2) / 255, torch.from_numpy(data[1]))
     else:
         images = datasets.ImageFolder(data, transform(spec, transforms.RandomAffine(8, (0.08, 0.08), (0.9, 1.1))))
     net = network(spec)
-    optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], 0.001, 0.9)
-    for x, y in DataLoader(images, batch_size, shuffle=True):
-        with torch.autocast("cpu", enabled=has_bf16(x.device)):
-            loss = F.cross_entropy(net(x.contiguous(memory_format=torch.channels_last)), y)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+    convolutions = [m for m in net.modules() if isinstance(m, torch.nn.Conv2d) and m is not net.class_layer]
+    filters = {m.weight: _rows(m.weight.detach()) for m in convolutions if muon and m.weight.requires_grad}
+    optimizers = [torch.optim.SGD([p for p in net.parameters() if p.requires_grad and p not in filters], 0.001, 0.9)]
+    optimizers += [torch.optim.Muon(filters.values())] if filters else []
+    for _ in range(epochs):
+        for x, y in DataLoader(images, batch_size, shuffle=True):
+            with torch.autocast("cpu", enabled=has_bf16(x.device)):
+                loss = F.cross_entropy(net(x.contiguous(memory_format=torch.channels_last)), y)
+            net.zero_grad()
+            loss.backward()
+            for weight, matrix in filters.items():
+                matrix.grad = _rows(weight.grad)
+            for optimizer in optimizers:
+                optimizer.step()
+
+
+def _rows(filters):
+    return filters.permute(0, 2, 3, 1).flatten(1)
 
 
 @kernels.plain_modules()

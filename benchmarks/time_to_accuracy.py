@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from common import NIN, accuracy, run
+from common import NIN, accuracy, keras_rate, run
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("data")
@@ -37,6 +37,6 @@ with tempfile.TemporaryDirectory() as scratch:
 took, score = map(statistics.mean, zip(*results, strict=True))
 print(f"mean: {took:.0f} s, {score:.2%}")
 if arguments.keras_python:
-    rate = float(run(arguments.keras_python, Path(__file__).with_name("keras_rate.py"))[1].split()[-1])
+    rate = keras_rate(arguments.keras_python)
     projected = 164 * 391 * 128 / rate
     print(f"Keras: {rate:.0f} images/s, {projected / 3600:.1f} hours projected, {projected / took:.0f} times as long")

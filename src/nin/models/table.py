@@ -36,7 +36,8 @@ def _maxout(window: int, width: int, padding: int, pool: int, max_norm: float, d
 _NIN = _classic("nin", (5, 192, 160, 96), (5, 192, 192, 192), (3, 192, 192))
 
 _MODERN = (
-    _modern("nin-fast", ("inside", 96, 96), ("after", 192, 192), (None, 208, 208), (None, 160, 256)),
+    _modern("nin-fast", ("after", 64, 64), (None, 128, 128), ("after", 160, 160), (None, 192, 192), (None, 176, 256)),
+    _modern("nin-quick", ("inside", 96, 96), ("after", 192, 192), (None, 208, 208), (None, 160, 256)),
     _modern("nin-tiny", ("inside", 32, 48), ("after", 96, 96), (None, 128, 128), (None, 128, 160)),
 )
 
@@ -95,7 +96,7 @@ def adapted(
     classes: int | None = None,
     keep_strides: bool = False,
 ) -> Architecture:
-    """`spec` for other images or classes. `nin-fast` and `nin-tiny` also change their strides to suit the size."""
+    """`spec` for other images or classes. Those with a stem also change their strides to suit the size."""
     rescales = spec in _MODERN and not keep_strides
     given = {"size": size, "channels": channels, "classes": classes}
     spec = spec.replace(**{name: value for name, value in given.items() if value is not None}).checked()

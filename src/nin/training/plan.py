@@ -88,7 +88,6 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
     lr = recipe.lr
     if lr is None and recipe.optimizer == "muon":
         lr = 0.095 * math.sqrt(batch / 256) * (1 if spec.norm else 0.3) * (0.5 if fine_tuning else 1)
-        lr *= min(1, 1_600 * batch / (images * epochs)) ** 0.25  # past 1,600 steps, the more the shorter
     lr = lr or (0.001 if recipe.optimizer == "adam" else 0.05)
 
     known = NAMED_SETS.get(dataset.name or "")
