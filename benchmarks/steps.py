@@ -1,6 +1,7 @@
 """A training step's rate (forward, backward, SGD), with our kernels and with the same network in stock PyTorch."""
 
 import argparse
+import statistics
 from contextlib import nullcontext
 
 import torch
@@ -20,7 +21,7 @@ arguments = parser.parse_args()
 device = choose_device()
 
 
-def rate(arch, compiled=False):
+def stepper(arch, plain=True, compiled=False):
     net = nin.create_model(arch, size=arguments.size).to(device, memory_format=torch.channels_last)
     shape = (arguments.batch_size, net.architecture.channels, *net.architecture.size)
     x = torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
@@ -29,28 +30,34 @@ def rate(arch, compiled=False):
     forward = torch.compile(net) if compiled else net
 
     def step():
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device)):
+        autocast = torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
+        with autocast, kernels.plain_modules() if plain else nullcontext():
             loss = torch.nn.functional.cross_entropy(forward(x), y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         return loss.item()
 
-    return len(x) / seconds(step, 3)
+    return step
 
 
-rates = {arch: {} for arch in arguments.archs}
-# Stock first, while the allocator is still as PyTorch finds it.
-for name, memory in (("stock", nullcontext), ("stock with our allocator setting", kernels.keeping_freed_memory)):
-    with kernels.plain_modules(), memory():
-        for arch in arguments.archs:
-            rates[arch][name] = rate(arch)
-            if arguments.compile:
-                rates[arch][f"compiled {name}"] = rate(arch, compiled=True)
+def rates(steps, rounds):
+    """Medians over rounds in which the contenders take turns, since a machine's speed drifts."""
+    times = [[seconds(step, 0.5) for step in steps.values()] for _ in range(rounds)]
+    return {name: arguments.batch_size / statistics.median(own) for name, *own in zip(steps, *times, strict=True)}
+
+
+stock = {
+    arch: {"eager": stepper(arch)} | ({"compiled": stepper(arch, compiled=True)} if arguments.compile else {})
+    for arch in arguments.archs
+}
+untouched = {arch: rates(steps, 1) for arch, steps in stock.items()}  # while the allocator is as PyTorch finds it
 with kernels.keeping_freed_memory():
-    for arch, stock in rates.items():
-        ours = rate(arch)
-        peers = ", ".join(f"{name} {value:.0f}" for name, value in stock.items())
-        print(f"{arch}: {ours:.0f} images/s, {ours / max(stock.values()):.2f} times the best of: {peers}")
+    for arch, steps in stock.items():
+        tuned = rates(steps | {"ours": stepper(arch, plain=False)}, 3)
+        ours = tuned.pop("ours")
+        peers = untouched[arch] | {f"{name} with our allocator setting": value for name, value in tuned.items()}
+        listed = ", ".join(f"{name} {value:.0f}" for name, value in peers.items())
+        print(f"{arch}: {ours:.0f} images/s, {ours / max(peers.values()):.2f} times the best of: {listed}", flush=True)
 if arguments.keras_python:
     print(f"Keras, nin: {keras_rate(arguments.keras_python):.0f} images/s")

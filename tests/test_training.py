@@ -257,6 +257,12 @@ def test_a_run_can_start_small(monkeypatch):
         nin.train(x, y, recipe=recipe, arch="maxout", size=32)
 
 
+def test_quick_is_a_fifth_of_the_default_length(tmp_path):
+    nin.train(*blobs(48)[:2], recipe="quick", arch=SMALL, val=0, out=tmp_path / "run")
+    assert settings(tmp_path / "run")["recipe"]["epochs"] == 20  # of the 100 that so few images get
+    assert nin.load(tmp_path / "run").evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
+
+
 def test_fractional_shifts_mirrors_and_cutout():
     ramp = torch.arange(32.0).expand(500, 1, 32, 32)
     moved = augmented(Augmentation(shift=0.125, whole_pixels=False), ramp)[:, 0, 16, 16] - 16

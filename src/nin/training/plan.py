@@ -77,11 +77,11 @@ def choose_size(typical: Size, spec: Architecture) -> Size:
 
 def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool | None, fine_tuning: bool) -> Recipe:
     images, counts = len(dataset.splits["train"]), dataset.counts("train")
+    seen, fewest, most = (5_000, 4, 20) if spec.backbone else (36_000, 20, 100)
+    epochs = recipe.epochs or max(1, round(recipe.length * min(max(round(seen / images), fewest), most)))
     if spec.backbone:
-        epochs = recipe.epochs or min(max(round(5_000 / images), 4), 20)
         batch = 16 if images < 1_000 else 32 if images < 20_000 else 64
     else:
-        epochs = recipe.epochs or min(max(round(36_000 / images), 20), 100)
         batch = 32 if images < 1_000 else 64 if images < 10_000 else 128 if images * epochs < 400_000 else 256
     batch = recipe.batch_size or min(batch, max(2, images))
 

@@ -30,6 +30,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     preprocessing: Preprocessing = "standardize"
     init: Init = Init()
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    length: Annotated[float, Meta(gt=0, le=1000)] = 1.0  # times the epochs that are chosen from the data
     batch_size: Annotated[int, Meta(ge=2, le=1 << 20)] | None = None
 
     optimizer: Literal["muon", "sgd", "adam"] = "sgd"  # Muon leaves biases and the class layer to one of the others
