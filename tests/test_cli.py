@@ -100,6 +100,31 @@ def test_text_stays_text_in_a_spreadsheet_and_a_terminal(run, tmp_path, monkeypa
     assert "\x1b" not in cli("predict", "m.safetensors", names[0]).out
 
 
+def test_csv_never_takes_the_place_of_an_image(run, tmp_path):
+    first, second = (tmp_path / name for name in ("a.JPG", "b.jpg"))
+    for path in (first, second):
+        save(path, blobs(1)[0][0])
+    outcome = cli("predict", run, "--csv", first, second)
+    assert outcome.code == 2 and "is an image" in outcome.err and first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and named pipes")
+def test_csv_goes_through_a_link_or_a_pipe(run, tmp_path):
+    save(image := tmp_path / "a.png", blobs(1)[0][0])
+    (link := tmp_path / "link.csv").symlink_to("real.csv")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    assert [cli("predict", run, image, "--csv", path).code for path in (link, pipe)] == [0, 0]
+    assert link.is_symlink() and pipe.is_fifo() and b"a.png" in link.read_bytes() == os.read(reader, 4096)
+    os.close(reader)
+
+
+def test_save_does_not_pass_for_another_format(run, tmp_path):
+    with pytest.raises(nin.InputError, match="export"):
+        nin.load(run).save(tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_demo(tmp_path):
     evaluation, folder = run_demo(tmp_path / "demo", epochs=1)
     assert evaluation.count == 1000 and evaluation.accuracy > 0.7 and SAMPLE.stat().st_size < 3_000_000

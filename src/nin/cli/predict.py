@@ -31,8 +31,11 @@ def predict(
     device: Device = None,
 ) -> None:
     """Classify images. With --json, a line for each."""
+    from nin.data.tree import has_image_suffix
     from nin.files import replacing
 
+    if csv_file and has_image_suffix(csv_file.name):
+        raise InputError(f"--csv takes the name of the file to write, and {csv_file} is an image. Try --csv out.csv.")
     _require(paths)
     classifier = nin.load(model, device)
     top, width = min(top, len(classifier.classes)), min(24, max(6, *map(len, classifier.classes)))

@@ -15,10 +15,13 @@ from nin.models.model import Model
 from nin.models.network import Network
 
 _SEEN = "seen."
+_OTHER_FORMATS = (".onnx", ".h5", ".keras")
 
 
 def save_model(model: Model, path: Path, half: bool = False) -> None:
     """With `half`, convolution weights are stored in 16 bits, which halves the file."""
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"`save` writes safetensors, which {path} is not the name of. Use `export` for other formats.")
     tensors = {name: t.detach().cpu().contiguous() for name, t in model.state_dict().items()}
     tensors = {name: t.half() if half and t.ndim == 4 else t for name, t in tensors.items()}
     tensors |= {_SEEN + split: torch.from_numpy(keys.view(np.int64).copy()) for split, keys in model.seen.items()}
@@ -26,7 +29,7 @@ def save_model(model: Model, path: Path, half: bool = False) -> None:
 
 
 def load_model(path: Path) -> Model:
-    if path.suffix.lower() in (".onnx", ".h5", ".keras"):
+    if path.suffix.lower() in _OTHER_FORMATS:
         remedy = (
             "Pass the model that it was exported from" if path.suffix == ".onnx" else "Convert it with `nin import`"
         )
