@@ -147,6 +147,10 @@ with tempfile.TemporaryDirectory() as scratch:
     warm = rng.integers(256, size=(128, 32, 32, 3), dtype=np.uint8), np.arange(128) % 2
     for arch in ("nin-fast", "nin"):  # neither side pays for imports or for compiling
         nin.train(*warm, arch=arch, epochs=1, out=fresh()).export(fresh(".onnx"))
+    for label in "ab":
+        (root / "warm" / label).mkdir(parents=True)
+        Image.fromarray(warm[0][0]).save(root / "warm" / label / "0.jpg")
+    once(lambda: nin.inspect(root / "warm"))
     print("| Job | Command, s | API, s | Stock, s | Stock / API |\n| --- | --- | --- | --- | --- |")
     for part in arguments.parts:
         if part == "start-up":

@@ -41,7 +41,11 @@ def inspect(folder):
 
 @kernels.plain_modules()
 def train(spec, data, epochs, batch_size, muon=True):
-    """`data` is a folder, or arrays of images and labels. With `muon`, PyTorch's own takes the filters."""
+    """`data` is a folder, or arrays of images and labels. With `muon`, PyTorch's own takes the filters.
+
+    That multiplies in bfloat16, which is very slow on a processor without it, so there the cheaper SGD takes them all.
+    """
+    muon = muon and has_bf16(torch.device("cpu"))
     if isinstance(data, tuple):
         images = TensorDataset(torch.from_numpy(data[0]).permute(0, 3, 1, 2) / 255, torch.from_numpy(data[1]))
     else:

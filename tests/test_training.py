@@ -257,9 +257,9 @@ def test_a_run_can_start_small(monkeypatch):
         nin.train(x, y, recipe=recipe, arch="maxout", size=32)
 
 
-def test_quick_is_a_fifth_of_the_default_length(tmp_path):
+def test_quick_is_a_quarter_of_the_default_length(tmp_path):
     nin.train(*blobs(48)[:2], recipe="quick", arch=SMALL, val=0, out=tmp_path / "run")
-    assert settings(tmp_path / "run")["recipe"]["epochs"] == 20  # of the 100 that so few images get
+    assert settings(tmp_path / "run")["recipe"]["epochs"] == 25  # of the 100 that so few images get
     assert nin.load(tmp_path / "run").evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
 
 
