@@ -12,9 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import nin
 from nin.data.augment import augment
 from nin.data.augmentation import Augmentation
-from nin.errors import InputError
 from nin.models.spec import Architecture, Block, Head
-from nin.training import step
 from nin.training import train as training
 from nin.training.initialize import start_weights
 from nin.training.optimizer import Optimizer, orthogonalized
@@ -224,11 +222,9 @@ def test_muon_applies_its_polynomial_to_the_singular_values(shapes):
         torch.testing.assert_close(result.double(), u * s @ vt, atol=2e-3, rtol=0)
 
 
-def augmented(spec, x, turn=None, size=None):
+def augmented(spec, x, turn=None):
     turn = np.zeros(len(x), bool) if turn is None else turn
-    return augment(
-        x, torch.from_numpy(spec.draw(np.random.default_rng(0), turn, x.shape[2:])), spec, size or x.shape[2:]
-    )
+    return augment(x, torch.from_numpy(spec.draw(np.random.default_rng(0), turn, x.shape[2:])), spec)
 
 
 def test_whole_pixel_shifts_are_crops_of_the_padded_image():
@@ -241,25 +237,9 @@ def test_whole_pixel_shifts_are_crops_of_the_padded_image():
     assert distances.min(1).values.max() < 1e-4 and len(distances.argmin(1).unique()) == 45
 
 
-def test_half_the_resolution_is_the_mean_of_each_square():
-    x = torch.randn(3, 2, 16, 24)
-    torch.testing.assert_close(augmented(Augmentation(), x, size=(8, 12)), torch.nn.functional.avg_pool2d(x, 2))
-
-
-def test_a_run_can_start_small(monkeypatch):
-    sizes, recipe = [], RECIPES["fast"].replace(resolution=((0, 0.5), (0.5, 1)))
-    monkeypatch.setattr(step, "augment", lambda *given: sizes.append(given[3]) or augment(*given))
-    x, y, _ = blobs(64)
-    model = nin.train(x, y, recipe=recipe, arch=SMALL, epochs=6, batch_size=16, val=0, size=(16, 24))
-    assert sizes[0] == (8, 12) and sizes == sorted(sizes) and set(sizes[12:]) == {(16, 24)}
-    assert model.evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
-    with pytest.raises(InputError, match="dense head"):
-        nin.train(x, y, recipe=recipe, arch="maxout", size=32)
-
-
-def test_quick_is_a_quarter_of_the_default_length(tmp_path):
+def test_quick_is_a_fifth_of_the_default_length(tmp_path):
     nin.train(*blobs(48)[:2], recipe="quick", arch=SMALL, val=0, out=tmp_path / "run")
-    assert settings(tmp_path / "run")["recipe"]["epochs"] == 25  # of the 100 that so few images get
+    assert settings(tmp_path / "run")["recipe"]["epochs"] == 20  # of the 100 that so few images get
     assert nin.load(tmp_path / "run").evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
 
 

@@ -52,7 +52,7 @@ def fit(
             torch.default_generator.manual_seed(seed)
             if generator:
                 generator.manual_seed(seed + (team.rank << 32))
-            advance(batch, plan.size_at(done))
+            advance(batch)
             tick(plan.batch_size)
             done += 1
             epoch_over = done % plan.steps_per_epoch == 0

@@ -9,7 +9,7 @@ from nin.data.named import NAMED_SETS
 from nin.models.card import Card
 from nin.models.spec import Architecture
 from nin.records import Record
-from nin.training.recipe import Recipe, value_at
+from nin.training.recipe import Recipe
 
 
 class Plan(Record, frozen=True, kw_only=True):
@@ -47,12 +47,6 @@ class Plan(Record, frozen=True, kw_only=True):
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
-
-    def size_at(self, step: int) -> Size:
-        """What the images are reduced to. Sides shrink by multiples of 4, so that a run has few shapes."""
-        cut = 1 - value_at(self.recipe.resolution, step / self.steps)
-        height, width = (side - 4 * int(cut * side / 4 + 1e-6) for side in self.card.architecture.size)
-        return height, width
 
     def describe(self) -> dict[str, str]:
         spec = self.card.architecture

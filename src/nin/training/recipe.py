@@ -46,7 +46,6 @@ class Recipe(Record, frozen=True, kw_only=True):
     backbone_lr: NonNegative = 1.0
 
     precision: Literal["auto", "float32"] = "auto"  # bfloat16, where the hardware has it
-    resolution: Curve = ((0, 1),)  # times the images' sides. Under global average pooling, a run may start small
 
     label_smoothing: Fraction = 0.0
     augmentation: Augmentation | None = None
@@ -59,11 +58,9 @@ class Recipe(Record, frozen=True, kw_only=True):
     show_test: bool = False  # log test accuracy each epoch, for display only
 
     def __post_init__(self) -> None:
-        for curve in (self.schedule, self.momentum, self.resolution):
+        for curve in (self.schedule, self.momentum):
             if [place for place, _ in curve] != sorted(place for place, _ in curve):
                 raise ValueError("the points of a schedule must be in order")
-        if not all(0 < factor <= 1 for _, factor in self.resolution):
-            raise ValueError("a resolution must be over 0 and at most 1")
 
 
 def value_at(curve: Curve, done: float) -> float:

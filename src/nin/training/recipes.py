@@ -78,7 +78,7 @@ _MIRROR_AND_SHIFT = Augmentation(flip=None, shift=0.125)
 
 _TABLE = (
     _FAST,
-    _FAST.replace(name="quick", arch="nin-quick", length=0.25, resolution=_steps(5, (0, 0.5), (2, 1))),
+    _FAST.replace(name="quick", arch="nin-quick", length=0.2),
     _FINETUNE,
     _KERAS,
     _KERAS.replace(name="keras-bn", arch="nin-bn"),

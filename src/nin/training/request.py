@@ -1,6 +1,5 @@
 """From what the user asked for, and the data, to a plan."""
 
-import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +73,6 @@ class Request:
             data=dataset.fingerprint(),
             init=checksum(source.state_dict()) if source else None,
         )
-        _check_resolution(plan)
         return plan, dataset
 
     def _recipe(self, dataset: str | None, earlier: Plan | None) -> Recipe:
@@ -101,15 +99,6 @@ class Request:
         if earlier:
             return earlier.card.architecture.size
         return spec.size if self.source else choose_size(typical_size(listing), spec)
-
-
-def _check_resolution(plan: Plan) -> None:
-    spec, (done, _) = plan.card.architecture, min(plan.recipe.resolution, key=lambda point: point[1])
-    if (least := plan.size_at(math.ceil(done * plan.steps))) == spec.size:
-        return
-    if not spec.has_maps:
-        raise InputError(f"The {plan.recipe.name} recipe changes the images' size, which a dense head cannot follow.")
-    check_size(spec.replace(size=least))
 
 
 def _classes(dataset: Dataset, source: Model | None) -> tuple[str, ...]:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nin import kernels
 from nin.data.augment import augment
-from nin.data.decode import Size
 from nin.models.model import Model
 from nin.training.distributed import Team
 from nin.training.feed import Batch
@@ -29,9 +28,9 @@ class Step:
         self.tally = torch.zeros(3, device=team.device)  # this epoch's summed loss, right answers and images
         self.dead_steps = torch.zeros((), device=team.device)  # in a row, up to now
 
-    def __call__(self, batch: Batch, size: Size) -> None:
+    def __call__(self, batch: Batch) -> None:
         plan, count = self.plan, len(batch.labels)
-        x = augment(self.model.prepare(batch.pixels), batch.draws, plan.augmentation, size)
+        x = augment(self.model.prepare(batch.pixels), batch.draws, plan.augmentation)
         autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
         with autocast, kernels.batch_share(self.team.share(plan.batch_size).start):
             logits = self.network(x).float()
@@ -51,27 +50,25 @@ class Step:
 
 
 class Graphed:
-    """Runs `step` as it is a few times, so that cuDNN settles, then captures it and replays it, for each size."""
+    """Runs `step` as it is a few times, so that cuDNN settles, then captures it and replays it."""
 
-    def __init__(self, step: Callable[[Batch, Size], None]) -> None:
-        self.step, self.stream = step, torch.cuda.Stream()
-        self.size: Size | None = None
+    def __init__(self, step: Callable[[Batch], None]) -> None:
+        self.step, self.calls = step, 0
+        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self.inputs: Batch | None = None
 
-    def __call__(self, batch: Batch, size: Size) -> None:
-        if size != self.size:
-            self.size, self.calls, self.graph = size, 0, torch.cuda.CUDAGraph()
-            self.inputs: Batch | None = None
+    def __call__(self, batch: Batch) -> None:
         self.calls += 1
         if self.calls <= _STEPS_BEFORE_CAPTURE:
             self.stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.stream):
-                self.step(batch, size)
+                self.step(batch)
             torch.cuda.current_stream().wait_stream(self.stream)
             return
         if self.inputs is None:
             self.inputs = Batch(*(t.clone() for t in batch))
             with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
-                self.step(self.inputs, size)
+                self.step(self.inputs)
         for held, new in zip(self.inputs, batch, strict=True):
             held.copy_(new)
         self.graph.replay()
