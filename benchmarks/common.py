@@ -25,7 +25,8 @@ def accuracy(model, data):
 
 
 def keras_rate(python):
-    return float(run(python, Path(__file__).with_name("keras_rate.py"))[1].split()[-1])
+    """The best of three processes, since one may run at little over half the rate of the next."""
+    return max(float(run(python, Path(__file__).with_name("keras_rate.py"))[1].split()[-1]) for _ in range(3))
 
 
 def seconds(function, at_least=2.0, warm_up=1):

@@ -56,6 +56,14 @@ def unbroken(tmp_path_factory):
     return folder
 
 
+def test_a_signal_in_the_last_step_still_stops_the_program(tmp_path, monkeypatch, unbroken):
+    at_step(monkeypatch, 20, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(tmp_path)
+    train(tmp_path, resume=True)
+    assert_identical(tmp_path, unbroken)
+
+
 @pytest.mark.parametrize(("number", "stop"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_and_the_run_goes_on_exactly(tmp_path, monkeypatch, capsys, unbroken, number, stop):
     at_step(monkeypatch, 9, lambda: signal.raise_signal(number))

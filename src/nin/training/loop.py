@@ -78,10 +78,12 @@ def fit(
                 _check_health(plan, done, float(sum(t.sum() * 0 for t in state.values())), 0)
                 run.save(Checkpoint(done, time.monotonic() - began, history, state | {"tally": torch.tensor(tally)}))
                 saved = time.monotonic()
-            if stop and done < plan.steps:
-                advice = " It is saved: repeat the command with --resume to go on." if run.folder else ""
-                log.warning(f"Stopped at step {done:,} of {plan.steps:,}.{advice}")
-                raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
+            if stop:
+                break
+    if signals or done < plan.steps:  # also for a signal that came during the last step, or its validation
+        advice = " It is saved: repeat the command with --resume to go on." if run.folder else ""
+        log.warning(f"Stopped at step {done:,} of {plan.steps:,}.{advice}")
+        raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
     return history
 
 
