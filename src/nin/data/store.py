@@ -142,7 +142,7 @@ def _decode_into(
         return pixels, (key, look, original, extremes or (np.nan, np.nan))
 
     _check_room(target.parent, len(files) * math.prod(size) * 3)
-    facts, failures = np.zeros(len(files), FACTS), {}
+    facts, failures = np.zeros(len(files), FACTS), dict[int, str]()
     chunk = min(32, 1 + len(files) // 64)
     with target.open("wb") as out, progress("Reading", len(files)) as advance:
         for results in batched(enumerate(mapped_if_slow(one, range(len(files)), chunk)), chunk):
