@@ -12,6 +12,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _WORTH_A_THREAD = 4e-4  # seconds a call; shorter ones spend longer waiting for the interpreter than working
+_VERY_SLOW = 1e-2
 
 
 def cores() -> int:
@@ -35,14 +36,17 @@ def mapped(function: Callable[[T], R], items: Iterable[T], workers: int | None =
 
 
 def mapped_if_slow(function: Callable[[T], R], items: Iterable[T], chunk: int) -> Iterator[R]:
-    """`map`, until a few calls in a row are slow. The rest go to threads, `chunk` at a time."""
+    """`map`, until a few calls in a row are slow. The rest go to threads, `chunk` at a time, or singly if very slow."""
     rest, slow = iter(items), 0
     for item in rest:
         start = time.perf_counter()
         result = function(item)
-        slow = slow + 1 if time.perf_counter() - start > _WORTH_A_THREAD else 0
+        seconds = time.perf_counter() - start
+        slow = slow + 1 if seconds > _WORTH_A_THREAD else 0
         yield result
-        if slow == 3:
+        if slow >= 2 and seconds > _VERY_SLOW:  # the first call may only have paid for imports
+            yield from mapped(function, rest)
+        elif slow == 3:
             yield from chain.from_iterable(mapped(lambda few: list(map(function, few)), batched(rest, chunk)))
 
 

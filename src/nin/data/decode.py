@@ -112,6 +112,7 @@ def _opened(source: Source) -> Iterator[Image.Image]:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ImageError(too_large)
+            image.decodermaxblock = 1 << 24  # libjpeg slows down at the end of each block, and then needs the GIL
             yield image
     except ImageError:
         raise
