@@ -118,6 +118,14 @@ def test_a_dead_run_is_explained_and_not_saved(tmp_path, small_toml, lr, message
     assert not (tmp_path / "model.safetensors").exists()
 
 
+def test_a_run_that_ends_on_the_plateau_is_not_saved_even_by_resuming(tmp_path, small_toml):
+    x, y, _ = blobs(100)
+    for _ in range(2):
+        with pytest.raises(nin.TrainingError, match="every image nearly the same answer"):
+            nin.train(x, y, out=tmp_path, recipe="keras", arch=small_toml, batch_size=4, epochs=4, lr=1e-6, resume=True)
+        assert not (tmp_path / "model.safetensors").exists()
+
+
 def test_a_loss_that_is_not_finite_is_caught():
     linear = Architecture(
         name="linear", blocks=(Block(window=1, widths=(4,), linear_output=True),) * 3, head=Head(kind="dense")

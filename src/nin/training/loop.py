@@ -27,6 +27,8 @@ from nin.training.step import Graphed, Step
 _STEPS_BETWEEN_CHECKS = 50  # on a GPU, where a look at the loss stalls the queue
 _SETTLE_IMAGES = 1024
 _MOST_LINES = 20
+_STEPS_TO_LEARN = 100  # a shorter run is a trial, from which nothing is expected
+_PROBE_IMAGES, _LEAST_SPREAD = 64, 0.05
 
 
 def fit(
@@ -84,6 +86,7 @@ def fit(
         advice = " It is saved: repeat the command with --resume to go on." if run.folder else ""
         log.warning(f"Stopped at step {done:,} of {plan.steps:,}.{advice}")
         raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
+    _check_it_looks(model, feed, bf16)
     return history
 
 
@@ -131,6 +134,22 @@ def _check_health(plan: Plan, done: int, loss: float, dead_steps: float) -> None
         raise TrainingError(
             f"Training collapsed {where}: a layer's ReLUs have all died, so no gradient flows and the loss would stay "
             f"near ln({classes}) = {math.log(classes):.4f} for good. {remedy}"
+        )
+
+
+@torch.no_grad()
+def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
+    """Without batch norm a run may sit at ln(classes) with its gradients alive, and recover. It must not end there."""
+    plan, device = feed.plan, feed.team.device
+    if plan.steps < _STEPS_TO_LEARN:
+        return
+    probe = feed.images.take(feed.order(0).ravel()[:_PROBE_IMAGES])
+    logits = torch.cat([_logits(model.eval(), x, device, bf16) for x in probe.batches(batch_size(plan.card, device))])
+    model.train()
+    if logits.std(0).max() < _LEAST_SPREAD:
+        raise TrainingError(
+            "Training ended with a model that gives every image nearly the same answer: it has collapsed, or had not "
+            f"begun to learn. Start a new run with more epochs, another --lr than {plan.lr:g}, or the default recipe."
         )
 
 
