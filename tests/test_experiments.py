@@ -3,6 +3,7 @@ import pytest
 from helpers import blobs, cli
 from PIL import Image
 
+from nin.experiments.runner import passes
 from nin.experiments.table import EXPERIMENTS
 
 
@@ -19,6 +20,12 @@ def test_every_experiment_runs_shortened_and_says_so(name, options):
     assert [row["published"] for row in result["rows"]] == [arm.published for arm in EXPERIMENTS[name].arms]
     assert all(0 <= row["errors"]["Test error"] <= 100 for row in result["rows"])
     assert "Shortened" in result["notes"][0] and Image.open(result["plot"]).width > 500
+
+
+@pytest.mark.parametrize("length", [0.004, 0.78, 1.04, 1.42, 2.5, 3.12, 9.5, 260])
+def test_a_shortened_arm_runs_its_share_and_not_a_rounded_one(length):
+    epochs, part = passes(length)
+    assert epochs * part == pytest.approx(length, rel=0.05) and epochs - length < 1 and part <= 1
 
 
 def test_finished_arms_are_kept_and_shared(options):

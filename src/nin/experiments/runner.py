@@ -1,6 +1,7 @@
 """Run an experiment's arms. Each is an ordinary run, so it resumes, and experiments that share an arm train it once."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,8 +68,7 @@ def reproduce(
     rows, models, curves = [], {}, {}
     for arm in experiment.arms:
         assert arm.recipe.epochs is not None
-        length = arm.recipe.epochs * scale
-        epochs, part = max(1, round(length)), min(1.0, length)
+        epochs, part = passes(arm.recipe.epochs * scale)
         ran = f"{epochs * part:.3g} of {arm.recipe.epochs} epochs"
         log.info(f"== {arm.name}: {ran}")
         folder = out / "arms" / _folder_name(arm, listing, epochs * part, seed)
@@ -99,6 +99,13 @@ def reproduce(
     title = experiment.title + f" (at {scale:g} of full length)" * (scale < 1)
     _plot(experiment, title, out / f"{name}.png", listing, rows, models, curves)
     return Result(title, scale, rows, notes, out / f"{name}.png")
+
+
+def passes(length: float) -> tuple[int, float]:
+    """How many epochs, over what part of the images, come within 5% of `length` whole ones."""
+    if abs(round(length) - length) <= 0.05 * length:
+        return round(length), 1.0
+    return math.ceil(length), length / math.ceil(length)
 
 
 def _plot(
@@ -134,7 +141,7 @@ def _folder_name(arm: Arm, listing: Listing, epochs: float, seed: int) -> str:
 
 
 def _part_of(listing: Listing, fraction: float) -> Listing:
-    """For a run of less than an epoch: that part of the training images, with some of every class."""
+    """That part of the training images, with some of every class."""
     if fraction == 1:
         return listing
     part = listing.parts["train"]
