@@ -13,7 +13,7 @@ from torch import nn
 
 from nin import kernels
 from nin.kernels import dispatch
-from nin.kernels.cpu import arrays, product, stage, threads
+from nin.kernels.cpu import arrays, fourier, product, stage, threads
 from nin.kernels.cpu import chain as stages
 from nin.layers import MLPConv2d
 
@@ -57,6 +57,31 @@ def test_convolution(shape, window, inputs, width, bias):
     assert "Convolution" not in str(ours[0].grad_fn)
     exact = copy.deepcopy(conv).double()
     assert_near(ours, outputs(exact, exact, x.double()), 2e-5)
+
+
+windows = st.integers(1, 8).flatmap(lambda k: st.tuples(st.just(k), st.integers(0, k - 1), st.integers(0, 9)))
+
+
+@given(windows, windows, st.integers(1, 5), st.booleans())
+def test_fourier_convolution(down, across, count, bias):
+    torch.manual_seed(0)
+    window, padding, spare = np.array([down, across]).T
+    conv = nn.Conv2d(3, 5, tuple(window.tolist()), padding=tuple(padding.tolist()), bias=bias)
+    x, exact = torch.randn(count, 3, *(window - padding + spare)), copy.deepcopy(conv).double()
+    assert_near(outputs(partial(fourier.convolve, conv), conv, x), outputs(exact, exact, x.double()), 2e-5)
+
+
+@pytest.mark.parametrize(("count", "side", "taken"), [(32, 12, True), (1, 12, False), (2, 64, False)])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_fourier_runs_only_where_it_saves_work(monkeypatch, count, side, taken, bf16):
+    calls, convolve = [], fourier.convolve
+    monkeypatch.setattr(fourier, "convolve", lambda *given: calls.append(1) or convolve(*given))
+    conv, x = nn.Conv2d(96, 128, 8, padding=3), torch.randn(count, 96, side, side)
+    with torch.no_grad():
+        with torch.autocast("cpu", enabled=bf16):
+            y = kernels.run([conv], x)
+        assert (bool(calls), y.dtype) == (taken, torch.bfloat16 if bf16 else torch.float32)
+        assert_near([y], [conv(x)], 1e-2 if bf16 else 2e-5)
 
 
 @given(shapes, st.integers(1, 70), st.booleans(), st.sampled_from([torch.float32, torch.bfloat16]))

@@ -113,11 +113,14 @@ def _step(modules: deque[nn.Module], x: Tensor) -> Tensor:
     dropping = type(first) is nn.Dropout and first.training and 0 < first.p < 1
     least = 1 if dropping and _first_image.get() is not None else MIN_VALUES
     if x.numel() >= least and x.ndim == 4 and x.dtype in (torch.float32, torch.bfloat16):
-        from nin.kernels.cpu import chain, dropout
+        from nin.kernels.cpu import chain, dropout, fourier
 
         if dropping:
             seed = int(torch.randint(1 << 62, ()))
             return dropout.Dropout.apply(x, modules.popleft().p, seed, _first_image.get() or 0)
         if (y := chain.run_stages(modules, x)) is not None:
             return y
+        if type(first) is nn.Conv2d and fourier.pays(first, x):
+            modules.popleft()
+            return fourier.convolve(first, x)
     return modules.popleft()(x)

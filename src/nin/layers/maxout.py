@@ -14,7 +14,7 @@ class Maxout(nn.Module):
         self.affine, self.pieces, self.max_norm = affine, pieces, max_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.run([self.affine], x).unflatten(1, (-1, self.pieces)).amax(2)
+        return kernels.run([self.affine], x).unflatten(1, (-1, self.pieces)).max(2).values
 
     @torch.no_grad()
     def constrain(self) -> None:
