@@ -143,13 +143,19 @@ def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
     plan, device = feed.plan, feed.team.device
     if plan.steps < _STEPS_TO_LEARN:
         return
-    probe = feed.images.take(feed.order(0).ravel()[:_PROBE_IMAGES])
+    present, one_of_each = np.unique(feed.images.labels, return_index=True)
+    probe = feed.images.take(np.union1d(feed.order(0).ravel()[:_PROBE_IMAGES], one_of_each))
     logits = torch.cat([_logits(model.eval(), x, device, bf16) for x in probe.batches(batch_size(plan.card, device))])
     model.train()
     if logits.std(0).max() < _LEAST_SPREAD:
         raise TrainingError(
             "Training ended with a model that gives every image nearly the same answer: it has collapsed, or had not "
             f"begun to learn. Start a new run with more epochs, another --lr than {plan.lr:g}, or the default recipe."
+        )
+    if dead := [plan.card.classes[i] for i in present[(logits == 0).all(0).cpu().numpy()[present]]]:
+        log.warning(
+            f"The ReLU before the mean has died for {len(dead)} of {len(present)} classes, so their maps are blank: "
+            f"{', '.join(dead[:10])}{', ...' * (len(dead) > 10)}. A lower --lr than {plan.lr:g} makes that less likely."
         )
 
 
