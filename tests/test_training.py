@@ -126,6 +126,24 @@ def test_a_run_that_ends_on_the_plateau_is_not_saved_even_by_resuming(tmp_path, 
         assert not (tmp_path / "model.safetensors").exists()
 
 
+def test_a_class_whose_map_has_died_is_named(tmp_path, small_toml, capsys):
+    x, y, _ = blobs(100)
+    model = nin.train(x, y, arch=small_toml, batch_size=16, epochs=12)
+    for shift in (0, 1e3):
+        model.module.network.class_layer.bias.data[1] -= shift
+        model.save(start := tmp_path / f"{shift}.safetensors")
+        nin.train(x, y, init=start, recipe="keras", batch_size=4, epochs=4, lr=0.003)
+        assert ("died for 1 of 3 classes, so their maps are blank: 1." in capsys.readouterr().err) == bool(shift)
+
+
+@pytest.mark.parametrize(("recipe", "alive"), [("paper-mnist", True), ("paper", False)])
+def test_every_class_map_starts_alive_on_mnist_thanks_to_its_bias(recipe, alive):
+    torch.manual_seed(0)
+    network = nin.create_model("nin-mnist").eval()
+    start_weights(network, RECIPES[recipe].init)
+    assert bool((network(torch.rand(8, 1, 28, 28)) > 0.5).all()) == alive
+
+
 def test_a_loss_that_is_not_finite_is_caught():
     linear = Architecture(
         name="linear", blocks=(Block(window=1, widths=(4,), linear_output=True),) * 3, head=Head(kind="dense")

@@ -86,14 +86,14 @@ def start_weights(network: Network, init: Init) -> None:
     for i, module in enumerate(own):
         scale = init.scales[min(i, len(init.scales) - 1)]
         if module.bias is not None:
-            module.bias.zero_()
+            module.bias.fill_(init.class_bias if module is network.class_layer else 0)
         if init.kind == "normal":
             module.weight.normal_(0, scale)
         elif init.kind == "uniform":
             module.weight.uniform_(-scale, scale)
         elif module is network.class_layer:
             if module.bias is not None:  # well above zero, where a ReLU after it cannot die
-                module.bias.fill_(1)
+                module.bias.clamp_(min=1)
         elif network.architecture.norm and isinstance(module, nn.Conv2d):  # pass on what comes in, add random filters
             nn.init.dirac_(module.weight[: module.in_channels])
             module.weight.mul_(module.out_channels**0.5 / module.weight.norm())

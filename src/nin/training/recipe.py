@@ -15,11 +15,12 @@ Curve = Annotated[tuple[tuple[NonNegative, NonNegative], ...], Meta(min_length=1
 
 
 class Init(Record, frozen=True, kw_only=True):
-    """How convolutions and dense layers start. Their biases start at zero."""
+    """How convolutions and dense layers start. Their biases start at zero, except for the class layer's."""
 
     kind: Literal["identity", "normal", "uniform"] = "identity"
     # The deviation or the bound, layer by layer; the last serves for the rest.
     scales: Annotated[tuple[Positive, ...], Meta(min_length=1)] = (0.05,)
+    class_bias: NonNegative = 0.0  # above zero, it keeps the ReLU before the mean alive; `identity` makes it at least 1
 
 
 class Recipe(Record, frozen=True, kw_only=True):

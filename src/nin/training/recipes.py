@@ -92,8 +92,16 @@ _TABLE = (
         bias_lr=1.0,
         class_lr=1.0,
     ),
-    # The authors published no schedule for these two. They have CIFAR-10's rates, over fewer epochs.
-    _PAPER.replace(name="paper-mnist", arch="nin-mnist", preprocessing="scale", epochs=65, val=1 / 6),
+    # The authors published no schedule for these two.
+    _PAPER.replace(
+        name="paper-mnist",
+        arch="nin-mnist",
+        preprocessing="scale",
+        init=Init(kind="normal", scales=(0.05,), class_bias=1.0),  # from zero, class maps die before it learns
+        epochs=65,
+        lr=0.03,
+        val=1 / 6,
+    ),
     _PAPER.replace(
         name="paper-svhn", arch="nin-svhn", preprocessing="local-contrast", epochs=26, val=0.01, holdout="svhn"
     ),
