@@ -155,7 +155,7 @@ def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
     if dead := [plan.card.classes[i] for i in present[(logits == 0).all(0).cpu().numpy()[present]]]:
         log.warning(
             f"The ReLU before the mean has died for {len(dead)} of {len(present)} classes, so their maps are blank: "
-            f"{', '.join(dead[:10])}{', ...' * (len(dead) > 10)}. A lower --lr than {plan.lr:g} makes that less likely."
+            f"{', '.join(dead[:10])}{', ...' * (len(dead) > 10)}. Try another --seed, or the default recipe."
         )
 
 
