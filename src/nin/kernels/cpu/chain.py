@@ -72,16 +72,23 @@ def _normalizing(norm: Any, bias: Tensor, moments: Tensor | None, count: int) ->
     return torch.stack([scale, norm.bias - mean * scale]).float()
 
 
+def is_plain_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
+    """What every convolution kernel needs, whatever its window."""
+    return (
+        (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
+        and x.shape[1] == conv.in_channels
+        and conv.weight.dtype == torch.float32
+    )
+
+
 def is_usual_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
     window = conv.kernel_size[0]
     return (
         conv.kernel_size in ((1, 1), (3, 3), (5, 5))
         and conv.padding in ("same", (window // 2, window // 2))
-        and (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
-        and x.shape[1] == conv.in_channels
+        and is_plain_convolution(conv, x)
         and conv.in_channels % LANES == conv.out_channels % LANES == 0
         and (window == 1 or x.numel() >= _PIXELS_PER_WIDTH * conv.in_channels**2)
-        and conv.weight.dtype == torch.float32
         and (_suits_autocast() if torch.is_autocast_enabled("cpu") else x.dtype == torch.float32)
     )
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nin.kernels.cpu.chain import is_plain_convolution
+
 _LEAST_SAVING = 3  # in multiplications, to make up for the passes through memory
 _MOST_VALUES = 1 << 25  # in the transformed filters, or in a transform
 
@@ -16,10 +18,9 @@ Axis = tuple[int, int, int]  # the input's length, the window's, and the padding
 
 
 def pays(conv: nn.Conv2d, x: Tensor) -> bool:
-    plain = (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
-    if not plain or isinstance(conv.padding, str) or x.shape[1] != conv.in_channels:
+    if not is_plain_convolution(conv, x) or isinstance(conv.padding, str):
         return False
-    if conv.weight.dtype != torch.float32 or not (x.dtype == torch.float32 or torch.is_autocast_enabled("cpu")):
+    if x.dtype != torch.float32 and not torch.is_autocast_enabled("cpu"):
         return False
     down, across = _axes(conv, x)
     if any(not padding < window <= length + padding for length, window, padding in (down, across)):
