@@ -20,6 +20,13 @@ from nin.training.recipe import value_at
 from nin.training.recipes import RECIPES, find_recipe
 
 
+def first_logits(recipe):
+    torch.manual_seed(0)
+    network = nin.create_model(recipe.arch)
+    start_weights(network, recipe.init)
+    return network(0.3 * torch.randn(8, network.architecture.channels, *network.architecture.size))
+
+
 def settings(run):
     return json.loads((run / "settings.json").read_text())["plan"]
 
@@ -136,12 +143,15 @@ def test_a_class_whose_map_has_died_is_named(tmp_path, small_toml, capsys):
         assert ("died for 1 of 3 classes, so their maps are blank: 1." in capsys.readouterr().err) == bool(shift)
 
 
-@pytest.mark.parametrize(("recipe", "alive"), [("paper-mnist", True), ("paper", False)])
-def test_every_class_map_starts_alive_on_mnist_thanks_to_its_bias(recipe, alive):
-    torch.manual_seed(0)
-    network = nin.create_model("nin-mnist").eval()
-    start_weights(network, RECIPES[recipe].init)
-    assert bool((network(torch.rand(8, 1, 28, 28)) > 0.5).all()) == alive
+@pytest.mark.parametrize(("recipe", "alive"), [("paper-mnist", True), ("paper-cifar100", True), ("paper", False)])
+def test_every_class_map_starts_alive_thanks_to_its_bias(recipe, alive):
+    assert bool((first_logits(RECIPES[recipe]) > 0.5).all()) == alive
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name.startswith(("paper", "keras"))])
+def test_the_image_reaches_the_logits_from_the_first_step(name):
+    """With a spread of a few millionths, weight decay shrinks the signal faster than the gradient grows it."""
+    assert first_logits(RECIPES[name]).std(0).max() > 5e-5
 
 
 def test_a_loss_that_is_not_finite_is_caught():

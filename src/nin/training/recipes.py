@@ -74,7 +74,7 @@ _PAPER = Recipe(
     val=0.0,
     holdout="last",
 )
-_MIRROR_AND_SHIFT = Augmentation(flip=None, shift=0.125)
+_LIVE_MAPS = _PAPER.init.replace(class_bias=1.0)  # from zero, class maps may die before the network learns
 
 _TABLE = (
     _FAST,
@@ -83,13 +83,13 @@ _TABLE = (
     _KERAS,
     _KERAS.replace(name="keras-bn", arch="nin-bn"),
     _PAPER,
-    _PAPER.replace(name="paper-augmented", augmentation=_MIRROR_AND_SHIFT),
+    _PAPER.replace(name="paper-augmented", augmentation=Augmentation(flip=None, shift=4 / 32)),
     _PAPER.replace(
         name="paper-cifar100",
-        init=Init(kind="normal", scales=(0.001, 0.01, 0.01, 0.05)),
+        arch="nin",
+        init=_LIVE_MAPS,  # from the authors' 0.001, 0.01, 0.01 in the first block, it never learns
         lr=0.02,
         weight_decay=5e-4,
-        bias_lr=1.0,
         class_lr=1.0,
     ),
     # The authors published no schedule for these two.
@@ -97,7 +97,7 @@ _TABLE = (
         name="paper-mnist",
         arch="nin-mnist",
         preprocessing="scale",
-        init=Init(kind="normal", scales=(0.05,), class_bias=1.0),  # from zero, class maps die before it learns
+        init=_LIVE_MAPS,
         epochs=65,
         lr=0.03,
         val=1 / 6,
@@ -116,7 +116,7 @@ _TABLE = (
         conv_lr=0.05,
         schedule=((0, 1), (500 / 474, 0.01)),
         momentum=((0, 0.5), (250 / 474, 0.65)),
-        augmentation=_MIRROR_AND_SHIFT,
+        augmentation=Augmentation(flip=None, shift=8 / 32),
         val=0.0,
         holdout="last",
     ),
