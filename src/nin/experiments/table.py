@@ -6,7 +6,7 @@ from typing import Literal
 from nin.data.augmentation import Augmentation
 from nin.models.spec import Architecture, Block, Head, Pool
 from nin.models.table import ARCHITECTURES
-from nin.training.recipe import Recipe
+from nin.training.recipe import Init, Recipe
 from nin.training.recipes import RECIPES
 
 
@@ -30,17 +30,20 @@ _PAPER, _NIN, _CNN = RECIPES["paper"], ARCHITECTURES["nin-caffe"], ARCHITECTURES
 _GAP = Arm("mlpconv, global average pooling", _PAPER, 10.41)
 
 
-def _dense(name: str, body: Architecture, dropout: float, published: float) -> Arm:
-    head = Head(kind="dense", dropout=dropout)
-    return Arm(name, _PAPER, published, body.replace(name=f"{body.name}-dense", head=head))
+def _dense(name: str, pooled: Arm, dropout: float, published: float) -> Arm:
+    """`pooled` with another head, and nothing else changed."""
+    body, head = pooled.arch or ARCHITECTURES[pooled.recipe.arch], Head(kind="dense", dropout=dropout)
+    return Arm(name, pooled.recipe, published, body.replace(name=f"{body.name}-dense", head=head))
 
 
 def _named(name: str, arm: Arm) -> Arm:
     return Arm(name, arm.recipe, arm.published, arm.arch)
 
 
-_DENSE = _dense("mlpconv, dense", _NIN, 0, 11.59)
-_LINEAR = Arm("linear convolution, global average pooling", _PAPER, 16.46, _CNN)
+_DENSE = _dense("mlpconv, dense", _GAP, 0, 11.59)
+# With no 1x1 layers to damp it, 0.05 throughout gives such large logits that the first steps kill the class maps.
+_CNN_START = Init(kind="normal", scales=(0.05, 0.01, 0.01, 0.05), class_bias=1.0)
+_LINEAR = Arm("linear convolution, global average pooling", _PAPER.replace(init=_CNN_START), 16.46, _CNN)
 _NO_DROPOUT = _NIN.replace(name="nin-no-dropout", blocks=tuple(block.replace(dropout=0.0) for block in _NIN.blocks))
 _KERAS = Arm("Keras script", RECIPES["keras"])
 
@@ -84,10 +87,10 @@ EXPERIMENTS = {
         "cifar10",
         (
             _DENSE,
-            _dense("mlpconv, dense with dropout", _NIN, 0.5, 10.88),
+            _dense("mlpconv, dense with dropout", _GAP, 0.5, 10.88),
             _GAP,
-            _dense("linear convolution, dense", _CNN, 0, 17.56),
-            _dense("linear convolution, dense with dropout", _CNN, 0.5, 15.99),
+            _dense("linear convolution, dense", _LINEAR, 0, 17.56),
+            _dense("linear convolution, dense with dropout", _LINEAR, 0.5, 15.99),
             _LINEAR,
         ),
     ),

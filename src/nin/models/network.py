@@ -52,8 +52,17 @@ class Network(nn.Module):
     @property
     def class_layer(self) -> nn.Module:
         """The last layer with weights, which has an output per class."""
-        weighted = (nn.Conv2d, nn.Linear, layers.UnsharedMLPConv2d)
-        return [module for module in self.modules() if isinstance(module, weighted)][-1]
+        return _last_weighted(self)
+
+    @property
+    def map_layer(self) -> nn.Module | None:
+        """The layer that makes a map per class, if one does. A dense head may follow it."""
+        return _last_weighted(self.body) if self.architecture.blocks[-1].widths[-1] == "classes" else None
+
+
+def _last_weighted(parent: nn.Module) -> nn.Module:
+    weighted = (nn.Conv2d, nn.Linear, layers.UnsharedMLPConv2d)
+    return [module for module in parent.modules() if isinstance(module, weighted)][-1]
 
 
 def create_model(

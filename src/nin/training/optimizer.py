@@ -103,7 +103,8 @@ def _rule(recipe: Recipe, network: Network, module: nn.Module, name: str, p: Ten
     in_class_layer = module is network.class_layer
     factor = 1.0 if name.startswith("head.") else recipe.conv_lr
     factor *= recipe.backbone_lr if name.startswith("body.backbone.") else 1.0
-    factor *= (1.0 if is_weight else recipe.bias_lr) * (recipe.class_lr if in_class_layer else 1.0)
+    factor *= 1.0 if is_weight else recipe.bias_lr
+    factor *= recipe.class_lr if in_class_layer or module is network.map_layer else 1.0
     decay = recipe.weight_decay if is_weight else 0.0
     if recipe.optimizer != "muon" or (is_weight and isinstance(module, nn.Conv2d) and not in_class_layer):
         return Rule(recipe.optimizer, factor, decay)

@@ -42,7 +42,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     weight_decay: NonNegative = 0.0  # on weights, never on biases or batch norm
     # Factors on the rate.
     bias_lr: NonNegative = 1.0  # biases and batch norm
-    class_lr: NonNegative = 1.0  # the class layer
+    class_lr: NonNegative = 1.0  # the class layer; under a dense head, also the layer that makes the class maps
     conv_lr: NonNegative = 1.0  # all but a dense head
     backbone_lr: NonNegative = 1.0
 
