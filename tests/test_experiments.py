@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 from helpers import blobs, cli
 from PIL import Image
 
+import nin
 from nin.experiments.runner import passes
 from nin.experiments.table import EXPERIMENTS
+from nin.training.initialize import start_weights
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,24 @@ def test_finished_arms_are_kept_and_shared(options):
     cli("reproduce", "cifar10", *options)
     outcome = cli("reproduce", "maps", *options)
     assert "finished already" in outcome.err and "10.41" in outcome.out and "Shortened" in outcome.out
+
+
+@pytest.mark.parametrize("arm", EXPERIMENTS["heads"].arms, ids=lambda arm: arm.name)
+def test_no_head_starts_with_a_step_large_enough_to_kill_it(arm):
+    torch.manual_seed(0)
+    network = nin.create_model(arm.arch or arm.recipe.arch)
+    start_weights(network, arm.recipe.init)
+    torch.nn.functional.cross_entropy(network(0.3 * torch.randn(10, 3, 32, 32)), torch.arange(10)).backward()
+    assert torch.nn.utils.get_total_norm([p.grad for p in network.parameters()]) < 8
+
+
+def test_a_failed_arm_is_reported_with_advice_that_the_command_takes(tmp_path, monkeypatch):
+    good, bad = EXPERIMENTS["concept"].arms[::2]
+    bad = replace(bad, recipe=bad.recipe.replace(optimizer="sgd", lr=1e9))
+    monkeypatch.setitem(EXPERIMENTS, "concept", replace(EXPERIMENTS["concept"], arms=(bad, good)))
+    result = cli("reproduce", "concept", "--scale", 0.05, "--out", tmp_path, "--json").json
+    assert [bool(row["errors"]) for row in result["rows"]] == [False, True]
+    assert "another --seed" in result["notes"][-1] and "--lr" not in result["notes"][-1]
 
 
 def test_only_the_mlpconv_feature_learns_the_ring(tmp_path):

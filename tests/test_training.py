@@ -210,6 +210,14 @@ def test_published_schedules(name, rates):
     assert {e: recipe.lr * value_at(recipe.schedule, e / recipe.epochs) for e in rates} == pytest.approx(rates)
 
 
+def test_a_dense_head_leaves_the_bodys_rates_as_they_were(small_toml):
+    pooled = nin.create_model(small_toml)
+    nets = pooled, nin.create_model(pooled.architecture.replace(head=Head(kind="dense")))
+    groups = (Optimizer(net, RECIPES["paper"]).groups for net in nets)
+    before, after = ({name: rule.factor for rule, named in g.items() for name in named} for g in groups)
+    assert {name: after.pop(name) for name in before} == before and sorted(after.values()) == [0.1, 0.2]
+
+
 @pytest.mark.parametrize("name", ["keras", "paper", "finetune"])
 def test_sgd_and_adam_match_pytorchs(name, small_toml):
     recipe = RECIPES[name].replace(weight_decay=0.1)

@@ -23,6 +23,17 @@ class TrainingError(NinError, RuntimeError):
     """A run that could not finish. Its last good checkpoint is kept."""
 
 
+class LearningError(TrainingError):
+    """A run that diverged or collapsed. The remedy is kept apart, since it depends on the command."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+
 def unknown(kind: str, name: str, known: Collection[str]) -> InputError:
     close = difflib.get_close_matches(name, known, 1)
     guess = f" Did you mean {close[0]!r}?" if close else ""

@@ -13,7 +13,7 @@ from nin.console import log
 from nin.data.dataset import Images
 from nin.data.listing import Listing, Part, Stack
 from nin.data.sources import open_source
-from nin.errors import InputError, TrainingError, unknown
+from nin.errors import InputError, LearningError, TrainingError, unknown
 from nin.experiments import plots
 from nin.experiments.table import EXPERIMENTS, Arm, Experiment
 from nin.inference.classifier import Classifier
@@ -84,8 +84,9 @@ def reproduce(
                 device=device,
                 resume=True,
             )
-        except TrainingError as error:
-            notes.append(f"{arm.name}: {error}")
+        except LearningError as error:
+            notes.append(f"{arm.name}: {error.cause} Try another --seed{', or a larger --scale' * (scale < 1)}.")
+            log.warning(notes[-1])
             rows.append(Row(arm.name, ran, {}, arm.published))
             continue
         models[arm.name] = model

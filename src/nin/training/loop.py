@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nin.console import clock, log, progress
 from nin.data.dataset import Dataset, Images
-from nin.errors import InputError, TrainingError
+from nin.errors import InputError, LearningError
 from nin.inference.torch_engine import batch_size
 from nin.models.model import Model
 from nin.training.distributed import Team
@@ -127,13 +127,14 @@ def _check_health(plan: Plan, done: int, loss: float, dead_steps: float) -> None
     where = f"in epoch {-(-done // plan.steps_per_epoch)}"
     remedy = f"Start a new run with a lower --lr than {plan.lr:g}, or with the default recipe."
     if not math.isfinite(loss):
-        raise TrainingError(f"Training diverged {where}: the loss or the weights are no longer finite. {remedy}")
+        raise LearningError(f"Training diverged {where}: the loss or the weights are no longer finite.", remedy)
     patience = min(3, plan.steps) if done == plan.steps else min(max(plan.steps_per_epoch, 5), 20)
     if dead_steps >= patience:
         classes = len(plan.card.classes)
-        raise TrainingError(
+        raise LearningError(
             f"Training collapsed {where}: a layer's ReLUs have all died, so no gradient flows and the loss would stay "
-            f"near ln({classes}) = {math.log(classes):.4f} for good. {remedy}"
+            f"near ln({classes}) = {math.log(classes):.4f} for good.",
+            remedy,
         )
 
 
@@ -148,9 +149,10 @@ def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
     logits = torch.cat([_logits(model.eval(), x, device, bf16) for x in probe.batches(batch_size(plan.card, device))])
     model.train()
     if logits.std(0).max() < _LEAST_SPREAD:
-        raise TrainingError(
+        raise LearningError(
             "Training ended with a model that gives every image nearly the same answer: it has collapsed, or had not "
-            f"begun to learn. Start a new run with more epochs, another --lr than {plan.lr:g}, or the default recipe."
+            "begun to learn.",
+            f"Start a new run with more epochs, another --lr than {plan.lr:g}, or the default recipe.",
         )
     if dead := [plan.card.classes[i] for i in present[(logits == 0).all(0).cpu().numpy()[present]]]:
         log.warning(
