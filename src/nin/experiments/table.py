@@ -1,6 +1,6 @@
 """The paper's experiments, as rows for the one builder and the one loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from nin.data.augmentation import Augmentation
@@ -37,13 +37,16 @@ def _dense(name: str, pooled: Arm, dropout: float, published: float) -> Arm:
 
 
 def _named(name: str, arm: Arm) -> Arm:
-    return Arm(name, arm.recipe, arm.published, arm.arch)
+    return replace(arm, name=name)
 
 
 _DENSE = _dense("mlpconv, dense", _GAP, 0, 11.59)
 # With no 1x1 layers to damp it, 0.05 throughout gives such large logits that the first steps kill the class maps.
 _CNN_START = Init(kind="normal", scales=(0.05, 0.01, 0.01, 0.05), class_bias=1.0)
 _LINEAR = Arm("linear convolution, global average pooling", _PAPER.replace(init=_CNN_START), 16.46, _CNN)
+# Before a dense head, rectified class maps still die: silence is the quickest way to be rid of dropout's noise.
+_UNRECTIFIED = _CNN.replace(blocks=(*_CNN.blocks[:-1], _CNN.blocks[-1].replace(linear_output=True)))
+_LINEAR_MAPS = replace(_LINEAR, arch=_UNRECTIFIED)
 _NO_DROPOUT = _NIN.replace(name="nin-no-dropout", blocks=tuple(block.replace(dropout=0.0) for block in _NIN.blocks))
 _KERAS = Arm("Keras script", RECIPES["keras"])
 
@@ -89,8 +92,8 @@ EXPERIMENTS = {
             _DENSE,
             _dense("mlpconv, dense with dropout", _GAP, 0.5, 10.88),
             _GAP,
-            _dense("linear convolution, dense", _LINEAR, 0, 17.56),
-            _dense("linear convolution, dense with dropout", _LINEAR, 0.5, 15.99),
+            _dense("linear convolution, dense", _LINEAR_MAPS, 0, 17.56),
+            _dense("linear convolution, dense with dropout", _LINEAR_MAPS, 0.5, 15.99),
             _LINEAR,
         ),
     ),
