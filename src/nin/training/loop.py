@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nin.console import clock, log, progress
 from nin.data.dataset import Dataset, Images
-from nin.errors import InputError, LearningError
+from nin.errors import InputError, LearningError, some
 from nin.inference.torch_engine import batch_size
 from nin.models.model import Model
 from nin.training.distributed import Team
@@ -157,7 +157,7 @@ def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
     if dead := [plan.card.classes[i] for i in present[(logits == 0).all(0).cpu().numpy()[present]]]:
         log.warning(
             f"The ReLU before the mean has died for {len(dead)} of {len(present)} classes, so their maps are blank: "
-            f"{', '.join(dead[:10])}{', ...' * (len(dead) > 10)}. Try another --seed, or the default recipe."
+            f"{some(dead, 10)}. Try another --seed, or the default recipe."
         )
 
 
