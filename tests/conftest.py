@@ -1,12 +1,15 @@
 import os
 
 import pytest
+import torch
 from helpers import SMALL, SMALL_TOML, write_blobs
 from hypothesis import settings
 
 import nin
 
 os.environ["KERAS_BACKEND"] = "torch"
+if not torch.cuda.is_available():  # the GPU's kernels then run on the CPU, in Triton's interpreter
+    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

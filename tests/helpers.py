@@ -99,6 +99,19 @@ def probabilities(model, images):
     return np.array([list(p.probabilities.values()) for p in model.predict(images)])
 
 
+def outputs(function, module, x, upstream=None):
+    x = x.clone().requires_grad_()
+    y = function(x)
+    upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y) if upstream is None else upstream
+    return y, *torch.autograd.grad(y, [x, *(p for p in module.parameters() if p.requires_grad)], upstream)
+
+
+def assert_near(ours, reference, tolerance):
+    for a, b in zip(ours, reference, strict=True):
+        assert a.shape == b.shape
+        assert (a.double() - b.double()).norm() <= tolerance * (b.double().norm() + 1e-3)
+
+
 class Outcome(NamedTuple):
     code: int
     out: str

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 import pytest
 import torch
+from helpers import assert_near, outputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -28,19 +29,6 @@ def _at_any_size():
         patch.setattr(stage, "_CHUNK_BYTES", 1 << 16)
         patch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
         yield
-
-
-def outputs(function, module, x, upstream=None):
-    x = x.clone().requires_grad_()
-    y = function(x)
-    upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y) if upstream is None else upstream
-    return y, *torch.autograd.grad(y, [x, *(p for p in module.parameters() if p.requires_grad)], upstream)
-
-
-def assert_near(ours, reference, tolerance):
-    for a, b in zip(ours, reference, strict=True):
-        assert a.shape == b.shape
-        assert (a.double() - b.double()).norm() <= tolerance * (b.double().norm() + 1e-3)
 
 
 shapes = st.tuples(st.integers(1, 9), st.integers(1, 21), st.integers(1, 21))

@@ -1,5 +1,6 @@
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ import nin
 from nin.data.augment import augment
 from nin.data.augmentation import Augmentation
 from nin.models.spec import Architecture, Block, Head
-from nin.training import train as training
+from nin.models.table import ARCHITECTURES
+from nin.training import muon, path
 from nin.training.initialize import start_weights
-from nin.training.optimizer import Optimizer, orthogonalized
+from nin.training.optimizer import Optimizer
+from nin.training.plan import completed
 from nin.training.recipe import value_at
 from nin.training.recipes import RECIPES, find_recipe
 
@@ -100,7 +103,7 @@ def test_twelve_bit_images_keep_their_rule_in_the_model(tmp_path):
 
 
 def test_bfloat16(monkeypatch):
-    monkeypatch.setattr(training, "has_bf16", lambda *_: True)
+    monkeypatch.setattr(path, "has_bf16", lambda *_: True)
     x, y, _ = blobs(48)
     assert nin.train(x, y, arch=SMALL, epochs=6, batch_size=16).evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
 
@@ -255,15 +258,18 @@ def test_the_maxout_recipe_holds_its_norms():
     assert net.body.block1.affine.weight.flatten(1).norm(dim=1).max().item() == pytest.approx(0.9, abs=1e-4)
 
 
+@pytest.mark.parametrize(("stacked", "bf16"), [(False, False), (True, False), (True, True)])
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 30)), min_size=1, max_size=4))
-def test_muon_applies_its_polynomial_to_the_singular_values(shapes):
+def test_muon_applies_its_polynomial_to_the_singular_values(stacked, bf16, shapes):
     torch.manual_seed(0)
     matrices = [torch.randn(shape) for shape in shapes]
-    for matrix, result in zip(matrices, orthogonalized(matrices), strict=True):
+    with mock.patch.object(muon, "_stacks", return_value=stacked):
+        results = muon.orthogonalized(matrices, bf16)
+    for matrix, result in zip(matrices, results, strict=True):
         u, s, vt = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
         for _ in range(4):
             s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
-        torch.testing.assert_close(result.double(), u * s @ vt, atol=2e-3, rtol=0)
+        torch.testing.assert_close(result.double(), u * s @ vt, atol=0.1 if bf16 else 2e-3, rtol=0)
 
 
 def augmented(spec, x, turn=None):
@@ -285,6 +291,19 @@ def test_quick_is_a_fifth_of_the_default_length(tmp_path):
     nin.train(*blobs(48)[:2], recipe="quick", arch=SMALL, val=0, out=tmp_path / "run")
     assert settings(tmp_path / "run")["recipe"]["epochs"] == 20  # of the 100 that so few images get
     assert nin.load(tmp_path / "run").evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
+
+
+@pytest.mark.parametrize(("images", "batch"), [(50_000, 1024), (30_000, 512), (2_000, 64), (300, 32)])
+def test_best_enlarges_its_batch_only_where_epochs_stay_long(images, batch):
+    dataset = mock.Mock(splits={"train": range(images)}, counts=lambda _: np.array([images // 2] * 2))
+    dataset.name = "cifar10"
+    recipe = completed(RECIPES["best"], ARCHITECTURES["nin-best"], dataset, None, False)
+    assert (recipe.batch_size, recipe.epochs) == (batch, 200)
+    assert recipe.augmentation.shift == 4 / 32 and recipe.augmentation.cutout and recipe.augmentation.flip
+
+
+def test_best_has_under_a_million_parameters_on_both_cifars():
+    assert nin.summarize(nin.create_model("nin-best", 100)).parameters <= 1_000_000
 
 
 def test_fractional_shifts_mirrors_and_cutout():

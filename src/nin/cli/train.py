@@ -16,7 +16,7 @@ def train(
     data: Data,
     out: Annotated[Path, option("A new folder for the run.", metavar="RUN")],
     recipe: Annotated[
-        str | None, option("fast (the default), quick, keras, keras-bn, paper, maxout, ... or a TOML file.")
+        str | None, option("fast (the default), quick, best, keras, keras-bn, paper, maxout, ... or a TOML file.")
     ] = None,
     arch: Annotated[str | None, option("nin-fast (the default), nin-tiny, nin, nin-bn, ... or a TOML file.")] = None,
     epochs: Annotated[int | None, option("Passes over the training images.")] = None,

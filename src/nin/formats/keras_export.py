@@ -61,7 +61,6 @@ def _layers(model: Model) -> list[KerasLayer]:
     for row in summarize(model.network).layers:
         if not row.name.startswith("head"):
             layers += _translated(model.network.body.get_submodule(row.name), shape[1:], row.output[1:])
-            layers += [("Activation", {"activation": "relu"}, {})] * (row.name == "stem.conv")
             shape = row.output
     if spec.has_maps:
         layers.append(("GlobalAveragePooling2D", {}, {}))

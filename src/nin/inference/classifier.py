@@ -97,7 +97,10 @@ class Classifier:
             require_grid(self.engine)
         card, done = self.card, 0
         size = card.architecture.size
+        if isinstance(images, (list, tuple)):
+            self.engine.expect(len(images))
         if (ready := self._as_ready(images)) is not None and not full_size:
+            self.engine.expect(len(ready))
             for start in range(0, len(ready), self.engine.batch_size):
                 pixels = ready[start : start + self.engine.batch_size]
                 logits, maps = self.engine(pixels)

@@ -14,6 +14,9 @@ class Engine(Protocol):
     seen: dict[str, np.ndarray]
     batch_size: int
 
+    def expect(self, images: int) -> None:
+        """Learn how many images are coming, where the caller knows."""
+
     def __call__(self, pixels: np.ndarray) -> Outputs:
         """Run a batch of uint8 NHWC images. A fully convolutional model takes them at any size."""
 

@@ -62,6 +62,7 @@ class Evaluation:
 
 
 def logits_of(engine: Engine, images: Images) -> Iterator[np.ndarray]:
+    engine.expect(len(images))
     with progress("Evaluating", len(images)) as advance:
         for pixels in images.batches(engine.batch_size):
             yield engine(pixels)[0]

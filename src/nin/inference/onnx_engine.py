@@ -59,6 +59,9 @@ class OnnxEngine:
         """The graph's own output, as other programs will read it."""
         return self._session.run(["probabilities"], {"images": pixels})[0]
 
+    def expect(self, images: int) -> None:
+        """ONNX Runtime runs a long job as it does a short one."""
+
     def __call__(self, pixels: np.ndarray) -> Outputs:
         session = self._session if pixels.shape[1:3] == self.card.architecture.size else self._session_for_any_size
         (result,) = session.run([self._output], {"images": pixels})

@@ -5,7 +5,7 @@ import torch
 
 from nin.devices import full_precision
 from nin.inference.engine import Outputs, images_per_batch
-from nin.kernels import reuse_large_blocks
+from nin.kernels import Job, reuse_large_blocks, working_on
 from nin.models.card import Card
 from nin.models.fold import folded
 from nin.models.model import Model
@@ -23,10 +23,16 @@ class TorchEngine:
         self.model, self.device = model.eval(), device
         self.card, self.seen = model.card, model.seen
         self.batch_size = batch_size(model.card, device)
+        self._expected = self._done = 0
         reuse_large_blocks()
         self._folded = folded(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def expect(self, images: int) -> None:
+        self._expected = images
+
     def __call__(self, pixels: np.ndarray) -> Outputs:
-        with torch.inference_mode(), full_precision(self.device):
+        self._done += len(pixels)
+        job = Job(images=max(self._expected, self._done))  # work of unknown length is taken to be half done
+        with torch.inference_mode(), full_precision(self.device), working_on(job):
             logits, maps = self._folded(torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device))
         return logits.cpu().numpy(), None if maps is None else maps.cpu().numpy()

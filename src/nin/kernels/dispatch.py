@@ -1,23 +1,31 @@
 """Choose, module by module, between a kernel and the module itself."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from nin.kernels import jobs
 from nin.kernels.cpu import threads
+from nin.kernels.gpu import card as cards
+from nin.kernels.gpu import choose
+from nin.kernels.padded import AvgPool2d
+from nin.kernels.stages import in_turn, pool_geometry
 
 # Under this many input values PyTorch is about as fast, and one prediction need not wait for Numba to load.
 MIN_VALUES = 1 << 17
 
 _plain = ContextVar("plain", default=False)
 _first_image: ContextVar[int | None] = ContextVar("first_image", default=None)
+_job: ContextVar[jobs.Job | None] = ContextVar("job", default=None)
 
 
 def plain_modules() -> AbstractContextManager[None]:
@@ -28,6 +36,11 @@ def plain_modules() -> AbstractContextManager[None]:
 def batch_share(first: int) -> AbstractContextManager[None]:
     """Batches are parts of larger ones, from image `first` on. On a CPU, dropout then masks as it would the whole."""
     return _setting(_first_image, first)
+
+
+def working_on(job: jobs.Job) -> AbstractContextManager[None]:
+    """Calls in this thread are part of `job` until the block ends. Outside any, they are taken to go on for long."""
+    return _setting(_job, job)
 
 
 @contextmanager
@@ -47,15 +60,20 @@ class Chain(nn.Module):
 
 
 def adopt(network: nn.Module) -> None:
-    """Let the kernels run the 3x3 and 5x5 convolutions inside a network whose `forward` is someone else's."""
+    """Let the kernels run the 3x3 and 5x5 convolutions inside a network whose `forward` is someone else's.
+
+    Its padded averages get the gradient that is right on a GPU.
+    """
     for module in network.modules():
+        if type(module) is nn.AvgPool2d and any(pool_geometry(module)[4:]):
+            module.__class__ = AvgPool2d
         if type(module) is nn.Conv2d and module.kernel_size in ((3, 3), (5, 5)):
             module.__class__ = Conv2d
 
 
 class Conv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        if _eligible(x) and x.numel() >= MIN_VALUES:
+        if _eligible(x) and _has_cpu_kernels(x) and x.numel() >= MIN_VALUES:
             from nin.kernels.cpu import chain
 
             if chain.is_usual_convolution(self, x):
@@ -66,16 +84,21 @@ class Conv2d(nn.Conv2d):
 def run(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
     """What calling the modules in turn gives, in the memory format of `x`."""
     if not _eligible(x):
-        for module in modules:
-            x = module(x)
-        return x
-    was_channels_last = x.is_contiguous(memory_format=torch.channels_last)
-    x = x.contiguous(memory_format=torch.channels_last)
+        return in_turn(modules, x)
+    if card := cards.find_card(x.device):
+        return _walk(modules, x, partial(choose.step, card=card, job=_job.get() or jobs.Job()))
+    if not _has_cpu_kernels(x):
+        return in_turn(modules, x)
+    y = _walk(modules, x.contiguous(memory_format=torch.channels_last), _cpu_step)
+    return y if x.is_contiguous(memory_format=torch.channels_last) else y.contiguous()
+
+
+def _walk(modules: Sequence[nn.Module], x: Tensor, step: Callable[[deque[nn.Module], Tensor], Tensor]) -> Tensor:
     for hooked, group in groupby(_opened(modules), _is_hooked):
         waiting = deque(group)
         while waiting:
-            x = waiting.popleft()(x) if hooked else _step(waiting, x)
-    return x if was_channels_last else x.contiguous()
+            x = waiting.popleft()(x) if hooked else step(waiting, x)
+    return x
 
 
 def _eligible(x: Tensor) -> bool:
@@ -84,14 +107,25 @@ def _eligible(x: Tensor) -> bool:
         type(x) is Tensor
         and not torch.compiler.is_compiling()
         and not torch.jit.is_tracing()
-        and x.device.type == "cpu"
         and x.ndim == 4
-        and threads.AVAILABLE
-        and not _plain.get()
+        and _are_allowed()
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
         and not torch_module._has_any_global_hook()
+        and not is_in_torch_dispatch_mode()
     )
+
+
+def _has_cpu_kernels(x: Tensor) -> bool:
+    return x.device.type == "cpu" and threads.AVAILABLE
+
+
+def cpu_kernels_are_on() -> bool:
+    return threads.AVAILABLE and _are_allowed()
+
+
+def _are_allowed() -> bool:
+    return not _plain.get() and jobs.switch() != "off"
 
 
 def _is_hooked(module: nn.Module) -> bool:
@@ -107,7 +141,7 @@ def _opened(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
             yield module
 
 
-def _step(modules: deque[nn.Module], x: Tensor) -> Tensor:
+def _cpu_step(modules: deque[nn.Module], x: Tensor) -> Tensor:
     """Take one or more modules from the front, and run them."""
     first = modules[0]
     dropping = type(first) is nn.Dropout and first.training and 0 < first.p < 1

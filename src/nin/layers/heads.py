@@ -9,11 +9,8 @@ from nin import kernels
 from nin.layers.maxout import MaxoutLinear
 
 
-class GlobalAveragePooling(nn.Module):
+class GlobalAveragePooling(kernels.Mean):
     """Each map's mean: (batch, classes, height, width) to (batch, classes)."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return maps.mean((2, 3))
 
 
 class DenseHead(nn.Module):

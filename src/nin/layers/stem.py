@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nin import kernels
 
-class WhiteningStem(nn.Module):
+
+class WhiteningStem(kernels.Chain):
     """The leading principal components of image patches at unit variance, each with both signs, then a ReLU.
 
     It has `2 * components` outputs and no padding. Until `fit` is called it holds a cosine basis, which is near the
@@ -17,14 +19,12 @@ class WhiteningStem(nn.Module):
         if components > in_channels * kernel_size**2:
             raise ValueError(f"A patch of {in_channels * kernel_size**2} values has no {components} components.")
         self.conv = nn.Conv2d(in_channels, 2 * components, kernel_size, stride, bias=False).requires_grad_(False)
+        self.relu = nn.ReLU()
         if not self.conv.weight.is_meta:
             basis = torch.kron(_cosines(in_channels), torch.kron(_cosines(kernel_size), _cosines(kernel_size)))
             steps = torch.arange(kernel_size)
             roughness = (torch.arange(in_channels)[:, None, None] + steps[:, None] + steps).flatten()
             self._set((basis * (1 + roughness[:, None]) / 3)[roughness.argsort(stable=True)])
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(x).relu()
 
     @torch.no_grad()
     def fit(self, images: Tensor) -> None:

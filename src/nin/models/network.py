@@ -37,7 +37,7 @@ class Network(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.features(x))
+        return kernels.run([*self.body, self.head], x)
 
     def features(self, x: Tensor) -> Tensor:
         """The last block's output."""
@@ -149,4 +149,5 @@ def _norm(spec: Norm, width: int) -> nn.Module:
 def _pool(spec: Pool) -> nn.Module:
     if spec.kind == "max":
         return nn.MaxPool2d(spec.window, spec.stride, spec.padding, ceil_mode=spec.ceil)
-    return nn.AvgPool2d(spec.window, spec.stride, spec.padding, ceil_mode=spec.ceil, count_include_pad=False)
+    average = kernels.AvgPool2d if any(spec.padding) else nn.AvgPool2d
+    return average(spec.window, spec.stride, spec.padding, ceil_mode=spec.ceil, count_include_pad=False)

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from nin.errors import InputError
 from nin.records import MAX_SIDE, Fraction, Positive, Record, Side
+from nin.windows import positions
 
 Width = Annotated[int, Meta(ge=1, le=16384)]
 Window = Annotated[int, Meta(ge=1, le=64)]
@@ -26,7 +27,7 @@ def parse_size(size: object) -> tuple[int, int]:
 
 def slide(size: tuple[int, int], window: int, stride: int, padding: int = 0) -> tuple[int, int]:
     """How many positions a convolution's window has."""
-    return (size[0] + 2 * padding - window) // stride + 1, (size[1] + 2 * padding - window) // stride + 1
+    return positions(size[0], window, stride, padding), positions(size[1], window, stride, padding)
 
 
 class Pool(Record, frozen=True, kw_only=True):
@@ -44,11 +45,9 @@ class Pool(Record, frozen=True, kw_only=True):
             raise ValueError("pooling takes at most half its window as padding")
 
     def size_after(self, size: tuple[int, int]) -> tuple[int, int]:
-        def side(n: int, padding: int) -> int:  # the last window must still start inside the map
-            steps = (n + 2 * padding - self.window + (self.stride - 1) * self.ceil) // self.stride
-            return min(steps, (n + padding - 1) // self.stride) + 1
-
-        return side(size[0], self.padding[0]), side(size[1], self.padding[1])
+        height = positions(size[0], self.window, self.stride, self.padding[0], self.ceil)
+        width = positions(size[1], self.window, self.stride, self.padding[1], self.ceil)
+        return height, width
 
 
 class Block(Record, frozen=True, kw_only=True):

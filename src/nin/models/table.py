@@ -38,6 +38,15 @@ _NIN = _classic("nin", (5, 192, 160, 96), (5, 192, 192, 192), (3, 192, 192))
 _MODERN = (
     _modern("nin-fast", ("after", 64, 64), (None, 128, 128), ("after", 160, 160), (None, 192, 192), (None, 176, 256)),
     _modern("nin-quick", ("inside", 96, 96), ("after", 192, 192), (None, 208, 208), (None, 160, 256)),
+    _modern(
+        "nin-best",
+        (None, 64, 64),
+        ("after", 64, 64),
+        (None, 128, 128),
+        ("after", 128, 128),
+        (None, 192, 192),
+        (None, 192, 192),
+    ),
     _modern("nin-tiny", ("inside", 32, 48), ("after", 96, 96), (None, 128, 128), (None, 128, 160)),
 )
 

@@ -4,15 +4,20 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from nin.devices import choose_device
 from nin.errors import NinError
+from nin.models.network import Network
 
 T = TypeVar("T")
+
+_LONGEST_WAIT = timedelta(hours=12)  # ranks wait while the leader reads a large set, and while it writes the report
 
 
 @dataclass(frozen=True)
@@ -49,26 +54,32 @@ class Team:
             raise outcome[0]
         return outcome[0]
 
-    def wrap(self, network: nn.Module) -> nn.Module:
+    def wrap(self, network: Network) -> nn.Module:
         """The network, with its gradients averaged over the ranks."""
-        return nn.parallel.DistributedDataParallel(network) if self.size > 1 else network
+        if self.size == 1:
+            return network
+        # A backbone may hold layers of its own head, which never run.
+        unused = network.architecture.backbone is not None
+        return nn.parallel.DistributedDataParallel(network, find_unused_parameters=unused)
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Team]:
+def joined(device_name: str | None) -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+        device = choose_device(device_name)
         with torch.cuda.device(device if device.type == "cuda" else -1):
             yield Team(device)
         return
+    device = choose_device(device_name, gpu=int(os.environ.get("LOCAL_RANK", "0")))
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
     ours = not dist.is_initialized()
     if ours:
         # torchrun's store outlives a restart, so each attempt keeps its ranks' addresses under a prefix of its own.
         store, rank, size = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=_LONGEST_WAIT, store=store, rank=rank, world_size=size)
     try:
         yield Team(device, dist.get_rank(), dist.get_world_size())
     finally:

@@ -32,9 +32,9 @@ def initialize(model: Model, init: Init, images: Images, source: Model | None, d
         for buffer, values in zip(model.preprocess.buffers(), backbone.load_pretrained(), strict=True):
             buffer.copy_(values)
     else:
-        fit_preprocessing(model, images)
+        fit_preprocessing(model.to(device), images, device)
         if isinstance(stem := getattr(model.network.body, "stem", None), layers.WhiteningStem):
-            stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES)))))
+            stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES, device)))))
         return
     if source is None or source.card.classes != model.card.classes:
         _fit_class_layer(model.to(device), images, device)
@@ -60,20 +60,22 @@ def _fit_class_layer(model: Model, images: Images, device: torch.device) -> None
 
 
 @torch.no_grad()
-def fit_preprocessing(model: Model, images: Images) -> None:
+def fit_preprocessing(model: Model, images: Images, device: torch.device) -> None:
     if model.card.preprocessing == "standardize":
-        model.preprocess.get_submodule("standardize").fit(_raw(images, _STANDARDIZE_VALUES))  # type: ignore[operator]
+        (standardize,) = model.preprocess
+        standardize.fit(_raw(images, _STANDARDIZE_VALUES, device))  # type: ignore[operator]
     elif model.card.preprocessing == "gcn-zca":
         normalize, whiten = model.preprocess
-        whiten.fit(normalize(x) for x in _raw(images, math.inf))  # type: ignore[operator]
+        whiten.fit(normalize(x) for x in _raw(images, math.inf, device))  # type: ignore[operator]
 
 
-def _raw(images: Images, most_values: float) -> Iterator[Tensor]:
+def _raw(images: Images, most_values: float, device: torch.device) -> Iterator[Tensor]:
     """Float NCHW batches of all the images, or of as many as `most_values` allows, spread evenly."""
     values = images.pixels(slice(1)).size
     count = int(max(1, min(len(images), most_values / values)))
     chosen = images.take(np.linspace(0, len(images) - 1, count).round().astype(int))
-    return (torch.from_numpy(x).permute(0, 3, 1, 2).float() for x in chosen.batches(max(1, _FIT_VALUES // values)))
+    for pixels in chosen.batches(max(1, _FIT_VALUES // values)):
+        yield torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2).float()
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nin import kernels
 from nin.console import clock, log, progress
 from nin.data.dataset import Dataset, Images
 from nin.errors import InputError, LearningError, some
@@ -20,9 +21,11 @@ from nin.inference.torch_engine import batch_size
 from nin.models.model import Model
 from nin.training.distributed import Team
 from nin.training.feed import Feed
+from nin.training.graph import Graphed
+from nin.training.path import KernelPath
 from nin.training.plan import Plan
 from nin.training.run import Checkpoint, Row, Run
-from nin.training.step import Graphed, Step
+from nin.training.step import Step
 
 _STEPS_BETWEEN_CHECKS = 50  # on a GPU, where a look at the loss stalls the queue
 _SETTLE_IMAGES = 1024
@@ -37,7 +40,10 @@ def fit(
     """Train `model` in place, from the start or from a checkpoint, and return the metrics of every epoch."""
     model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     feed, step = Feed(dataset.splits["train"], plan, team), Step(model, plan, team, bf16)
-    advance = Graphed(step) if team.device.type == "cuda" and team.size == 1 and _capturable(plan) else step
+    graphed = team.device.type == "cuda" and team.size == 1 and _capturable(plan)
+    advance = Graphed(step) if graphed else step
+    path = KernelPath(plan, team, start, graphed)
+    scoring = kernels.Job(images=plan.epochs * sum(len(dataset.splits[s]) for s in _scored(plan, dataset)) / team.size)
     state = model.state_dict(prefix="model.") | {f"optimizer.{name}": t for name, t in step.optimizer.state.items()}
     state["dead_steps"] = step.dead_steps
     done, history = (start.step, start.history) if start else (0, [])
@@ -46,19 +52,17 @@ def fit(
     run.log(history, 0)
     began = time.monotonic() - (start.seconds if start else 0)
     every, saved = float(os.environ.get("NIN_CHECKPOINT_SECONDS", "60")), time.monotonic()
-    generator = torch.cuda.default_generators[torch.cuda.current_device()] if team.device.type == "cuda" else None
 
     with _signals() as signals, progress("Training", plan.steps * plan.batch_size, done * plan.batch_size) as tick:
         for batch in feed.batches(done):
-            seed = int(np.random.SeedSequence([plan.seed, 3, done]).generate_state(1)[0])
-            torch.default_generator.manual_seed(seed)
-            if generator:
-                generator.manual_seed(seed + (team.rank << 32))
-            advance(batch)
+            _seed_dropout(plan, done, team)
+            with path.stepping():
+                advance(batch)
             tick(plan.batch_size)
             done += 1
             epoch_over = done % plan.steps_per_epoch == 0
-            if not epoch_over and team.device.type != "cpu" and done % _STEPS_BETWEEN_CHECKS:
+            interrupted = bool(signals) and team.size == 1  # ranks can stop only at a step where all of them look
+            if not (epoch_over or interrupted or team.device.type == "cpu" or done % _STEPS_BETWEEN_CHECKS == 0):
                 continue
 
             wishes = torch.tensor([bool(signals), time.monotonic() - saved >= every], device=team.device)
@@ -69,7 +73,8 @@ def fit(
                     _settle_norm(model, feed, bf16)
                 row = {"epoch": len(history) + 1, "step": done, "lr": batch.rates[0].item()}
                 row |= {"train_loss": tally[0] / tally[2], "train_accuracy": tally[1] / tally[2]}
-                row |= _scores(model, plan, dataset, team, bf16)
+                with kernels.working_on(scoring):
+                    row |= _scores(model, plan, dataset, team, bf16)
                 history.append(row | {"seconds": round(time.monotonic() - began, 2)})
                 run.log(history, len(history) - 1)
                 _say(history[-1], plan)
@@ -78,7 +83,8 @@ def fit(
             # Epochs shorter than a second are not each worth a write.
             if stop or due or done == plan.steps or (epoch_over and time.monotonic() - saved > 1):
                 _check_health(plan, done, float(sum(t.sum() * 0 for t in state.values())), 0)
-                run.save(Checkpoint(done, time.monotonic() - began, history, state | {"tally": torch.tensor(tally)}))
+                tensors = state | {"tally": torch.tensor(tally)}
+                run.save(Checkpoint(done, time.monotonic() - began, history, tensors, bf16, path.fused))
                 saved = time.monotonic()
             if stop:
                 break
@@ -88,6 +94,14 @@ def fit(
         raise KeyboardInterrupt if signal.SIGINT in signals else SystemExit(128 + signal.SIGTERM)
     _check_it_looks(model, feed, bf16)
     return history
+
+
+def _seed_dropout(plan: Plan, done: int, team: Team) -> None:
+    seed = int(np.random.SeedSequence([plan.seed, 3, done]).generate_state(1)[0])
+    if team.device.type == "cuda":
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed + (team.rank << 32))
+    # The CPU's kernels give each rank its own part of one mask. Plain modules would give them all the same part.
+    torch.default_generator.manual_seed(seed if kernels.cpu_kernels_are_on() else seed + team.rank)
 
 
 def _capturable(plan: Plan) -> bool:
@@ -175,15 +189,20 @@ def _settle_norm(model: Model, feed: Feed, bf16: bool) -> None:
         norm.momentum = momentum
 
 
+def _scored(plan: Plan, dataset: Dataset) -> list[str]:
+    """The splits that are scored after each epoch."""
+    wanted = ("val", "test") if plan.recipe.show_test else ("val",)
+    return [split for split in wanted if dataset.splits.get(split)]
+
+
 def _scores(model: Model, plan: Plan, dataset: Dataset, team: Team, bf16: bool) -> Row:
     row: Row = {}
     model.eval()
-    for split in ("val", "test")[: 1 + plan.recipe.show_test]:
-        if images := dataset.splits.get(split):
-            loss, right = team.sum(
-                _totals(model, images.take(np.arange(len(images))[team.share(len(images))]), team, bf16)
-            )
-            row |= {f"{split}_loss": loss.item() / len(images), f"{split}_accuracy": right.item() / len(images)}
+    for split in _scored(plan, dataset):
+        images = dataset.splits[split]
+        own = images.take(np.arange(len(images))[team.share(len(images))])
+        loss, right = team.sum(_totals(model, own, team, bf16))
+        row |= {f"{split}_loss": loss.item() / len(images), f"{split}_accuracy": right.item() / len(images)}
     model.train()
     return row
 

@@ -1,7 +1,6 @@
 """SGD, Adam and Muon behind one step. Rates arrive as tensors and nothing waits on the host, for CUDA graphs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,10 @@ from torch import Tensor, nn
 
 from nin.layers.maxout import Maxout
 from nin.models.network import Network
+from nin.training.muon import orthogonalized
 from nin.training.recipe import Recipe
 
 _ADAM_BETAS = (0.8, 0.95)
-# Keller Jordan's quintic: a few rounds take every singular value near 1.
-_QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 4
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,8 @@ class Rule:
 
 
 class Optimizer:
-    def __init__(self, network: Network, recipe: Recipe) -> None:
-        self.nesterov = recipe.nesterov
+    def __init__(self, network: Network, recipe: Recipe, bf16: bool = False) -> None:
+        self.nesterov, self.bf16 = recipe.nesterov, bf16
         self.constrained = [module for module in network.modules() if isinstance(module, Maxout)]
         self.groups: dict[Rule, dict[str, Tensor]] = defaultdict(dict)
         self.state: dict[str, Tensor] = {"steps": torch.zeros((), device=next(network.parameters()).device)}
@@ -87,11 +85,11 @@ class Optimizer:
         torch._foreach_mul_(velocities, momentum)
         torch._foreach_add_(velocities, grads)
         ahead = torch._foreach_add(torch._foreach_mul(velocities, momentum), grads)
-        directions = orthogonalized([_matrix(g) for g in ahead])
-        for weight, direction, norm in zip(weights, directions, norms, strict=True):
-            weight.mul_(norm / weight.norm())
+        directions = orthogonalized([_matrix(g) for g in ahead], self.bf16)
+        torch._foreach_mul_(weights, torch._foreach_div(norms, torch._foreach_norm(weights)))
+        for weight, direction, length in zip(weights, directions, torch._foreach_mul(norms, rate), strict=True):
             rows = weight.permute(0, 2, 3, 1)
-            rows.addcmul_(direction.reshape(rows.shape), rate * norm, value=-(len(weight) ** -0.5))
+            rows.addcmul_(direction.reshape(rows.shape), length, value=-(len(weight) ** -0.5))
 
 
 def _matrix(filters: Tensor) -> Tensor:
@@ -113,27 +111,3 @@ def _rule(recipe: Recipe, network: Network, module: nn.Module, name: str, p: Ten
         by_classes = min(max(spec.classes / 10, 0.5), 10)  # a class's gradient shrinks as the classes multiply
         return Rule("sgd", factor * (0.38 * by_classes if is_weight else 7.7), decay, 0.85)
     return Rule("adam", factor * (0.03 if is_weight else 0.2), decay)
-
-
-def orthogonalized(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Each matrix with its singular values taken near 1, by Newton-Schulz iteration.
-
-    The iteration runs on the small Gram matrices, batched by size, and meets each wide matrix only twice.
-    """
-    wide = [m.T if m.shape[0] > m.shape[1] else m for m in matrices]
-    wide = [m / (m.norm() + 1e-12) for m in wide]
-    a, b, c = _QUINTIC
-    results: dict[int, Tensor] = {}
-    for size in {len(m) for m in wide}:
-        members = [i for i, m in enumerate(wide) if len(m) == size]
-        gram = torch.stack([wide[i] @ wide[i].T for i in members])
-        product = None
-        for remaining in reversed(range(_ROUNDS)):
-            polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            polynomial.diagonal(dim1=1, dim2=2).add_(a)
-            product = polynomial if product is None else polynomial @ product
-            if remaining:
-                gram = polynomial @ gram @ polynomial
-        assert product is not None
-        results |= {i: factor @ wide[i] for i, factor in zip(members, product, strict=True)}
-    return [results[i].T if m.shape[0] > m.shape[1] else results[i] for i, m in enumerate(matrices)]

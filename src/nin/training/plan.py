@@ -11,6 +11,8 @@ from nin.models.spec import Architecture
 from nin.records import Record
 from nin.training.recipe import Recipe
 
+_FEWEST_STEPS = 40  # in an epoch, for a batch to be enlarged
+
 
 class Plan(Record, frozen=True, kw_only=True):
     card: Card
@@ -77,6 +79,8 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
         batch = 16 if images < 1_000 else 32 if images < 20_000 else 64
     else:
         batch = 32 if images < 1_000 else 64 if images < 10_000 else 128 if images * epochs < 400_000 else 256
+    while recipe.largest_batch and 2 * batch <= min(recipe.largest_batch, images / _FEWEST_STEPS):
+        batch *= 2
     batch = recipe.batch_size or min(batch, max(2, images))
 
     lr = recipe.lr

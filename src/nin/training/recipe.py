@@ -12,6 +12,7 @@ from nin.records import Fraction, NonNegative, Positive, Record
 
 # Points of (part of the run done, value), joined by straight lines. Two points at one place make a step.
 Curve = Annotated[tuple[tuple[NonNegative, NonNegative], ...], Meta(min_length=1, max_length=1000)]
+BatchSize = Annotated[int, Meta(ge=2, le=1 << 20)]
 
 
 class Init(Record, frozen=True, kw_only=True):
@@ -32,7 +33,8 @@ class Recipe(Record, frozen=True, kw_only=True):
     init: Init = Init()
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     length: Annotated[float, Meta(gt=0, le=1000)] = 1.0  # times the epochs that are chosen from the data
-    batch_size: Annotated[int, Meta(ge=2, le=1 << 20)] | None = None
+    batch_size: BatchSize | None = None
+    largest_batch: BatchSize | None = None  # a batch chosen from the data doubles up to this, while epochs stay long
 
     optimizer: Literal["muon", "sgd", "adam"] = "sgd"  # Muon leaves biases and the class layer to one of the others
     lr: Positive | None = None

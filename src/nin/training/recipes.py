@@ -79,6 +79,7 @@ _LIVE_MAPS = _PAPER.init.replace(class_bias=1.0)  # from zero, class maps may di
 _TABLE = (
     _FAST,
     _FAST.replace(name="quick", arch="nin-quick", length=0.2),
+    _FAST.replace(name="best", arch="nin-best", epochs=200, largest_batch=1024),
     _FINETUNE,
     _KERAS,
     _KERAS.replace(name="keras-bn", arch="nin-bn"),

@@ -32,6 +32,9 @@ class Checkpoint:
     seconds: float
     history: list[Row]
     tensors: dict[str, Tensor]
+    # How the run has been computed, so that it can go on alike. None where that is not known, or does not apply.
+    bf16: bool | None = None
+    fused: bool | None = None  # by the GPU's kernels
 
 
 class Run:
@@ -117,7 +120,7 @@ class Run:
 
     def save(self, checkpoint: Checkpoint) -> None:
         if self.folder:
-            facts = {"step": checkpoint.step, "seconds": checkpoint.seconds, "history": checkpoint.history}
+            facts = {name: value for name, value in vars(checkpoint).items() if name != "tensors"}
             tensors = {name: t.detach().cpu().contiguous() for name, t in checkpoint.tensors.items()}
             self._write(CHECKPOINT, safetensors.torch.save(tensors, {"nin-checkpoint": json.dumps(facts)}))
 

@@ -1,6 +1,4 @@
-"""One training step, and its replay from a CUDA graph."""
-
-from collections.abc import Callable
+"""One training step."""
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +12,6 @@ from nin.training.feed import Batch
 from nin.training.optimizer import Optimizer
 from nin.training.plan import Plan
 
-_STEPS_BEFORE_CAPTURE = 3
-
 
 class Step:
     """Augment, run forward and backward, and update. It reads nothing back from the device."""
@@ -23,7 +19,7 @@ class Step:
     def __init__(self, model: Model, plan: Plan, team: Team, bf16: bool) -> None:
         self.model, self.plan, self.team, self.bf16 = model, plan, team, bf16
         self.network = team.wrap(model.network)
-        self.optimizer = Optimizer(model.network, plan.recipe)
+        self.optimizer = Optimizer(model.network, plan.recipe, bf16)
         self.first_weight = next(p for p in model.network.parameters() if p.requires_grad)
         self.tally = torch.zeros(3, device=team.device)  # this epoch's summed loss, right answers and images
         self.dead_steps = torch.zeros((), device=team.device)  # in a row, up to now
@@ -47,28 +43,3 @@ class Step:
         """The ReLU before the mean is off for nearly every image, or some layer lets no gradient through."""
         assert self.first_weight.grad is not None
         return ((logits == 0).all(1).float().mean() > 0.95) | (self.first_weight.grad == 0).all()
-
-
-class Graphed:
-    """Runs `step` as it is a few times, so that cuDNN settles, then captures it and replays it."""
-
-    def __init__(self, step: Callable[[Batch], None]) -> None:
-        self.step, self.calls = step, 0
-        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        self.inputs: Batch | None = None
-
-    def __call__(self, batch: Batch) -> None:
-        self.calls += 1
-        if self.calls <= _STEPS_BEFORE_CAPTURE:
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                self.step(batch)
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return
-        if self.inputs is None:
-            self.inputs = Batch(*(t.clone() for t in batch))
-            with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
-                self.step(self.inputs)
-        for held, new in zip(self.inputs, batch, strict=True):
-            held.copy_(new)
-        self.graph.replay()

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from nin.data.dataset import Dataset
 from nin.data.decode import Size
 from nin.data.inspection import Inspection, inspect_dataset
 from nin.data.sources import open_source
-from nin.devices import choose_device, has_bf16
+from nin.devices import fastest_convolutions, full_precision
 from nin.errors import InputError, TrainingError
 from nin.formats import locate
 from nin.formats.safetensors import load_model
@@ -28,6 +28,7 @@ from nin.training.distributed import Team, joined
 from nin.training.finish import finish
 from nin.training.initialize import initialize
 from nin.training.loop import fit
+from nin.training.path import trains_in_bf16
 from nin.training.plan import Plan
 from nin.training.recipe import Recipe
 from nin.training.request import Request
@@ -73,7 +74,7 @@ def train(
         seed=seed,
     )
     run = Run(None if out is None else Path(out).expanduser())
-    with joined(choose_device(device)) as team, _explained(run), closing(run):
+    with joined(device) as team, _explained(run), closing(run):
         finished = team.from_leader(lambda: run.claim(resume))
         earlier = team.from_leader(run.earlier_plan)
         plan, dataset = request.resolve(open_source(data if labels is None else (data, labels)), earlier)
@@ -88,12 +89,13 @@ def train(
 
 
 def _carry_out(plan: Plan, dataset: Dataset, source: Model | None, team: Team, run: Run) -> Classifier:
-    inspection, bf16 = inspect_dataset(dataset), plan.recipe.precision == "auto" and has_bf16(team.device)
-    hardware = f"{team.device}{f' x {team.size}' * (team.size > 1)}, {'bfloat16' if bf16 else 'float32'}"
-    _introduce(inspection, plan.describe() | {"Device": hardware})
+    inspection = inspect_dataset(dataset)
     start = team.from_leader(run.restore)
-    gpus = [team.device] if team.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.enable_grad(), kernels.keeping_freed_memory():
+    bf16 = trains_in_bf16(plan, team.device, start)
+    processes = f" x {team.size}" if team.size > 1 else ""
+    hardware = f"{team.device}{processes}, {'bfloat16' if bf16 else 'float32'}"
+    _introduce(inspection, plan.describe() | {"Device": hardware})
+    with _set_up(team.device, bf16):
         torch.manual_seed(plan.seed)
         model = Model.create(plan.card)
         if start:
@@ -108,6 +110,20 @@ def _carry_out(plan: Plan, dataset: Dataset, source: Model | None, team: Team, r
             lambda: finish(model, plan, dataset, inspection, history, made, source, run.folder, team.device)
         )
     return Classifier(TorchEngine(model, team.device), history)
+
+
+@contextmanager
+def _set_up(device: torch.device, bf16: bool) -> Iterator[None]:
+    """PyTorch and the allocator as training wants them, until the block ends."""
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.enable_grad(),
+        nullcontext() if bf16 else full_precision(device),
+        fastest_convolutions(device),
+        kernels.keeping_freed_memory() if device.type == "cpu" else nullcontext(),
+        kernels.working_on(kernels.Job(images=0)),  # for the few passes around the steps, which are a job of their own
+    ):
+        yield
 
 
 def _introduce(inspection: Inspection, choices: dict[str, str]) -> None:

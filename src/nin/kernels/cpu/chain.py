@@ -1,7 +1,6 @@
-"""Read a chain of modules as stages."""
+"""Run stages of modules on the CPU."""
 
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from nin.kernels.cpu.arrays import LANES
 from nin.kernels.cpu.pooling import is_usual_pool
 from nin.kernels.cpu.stage import Stage
+from nin.kernels.stages import is_dense, take_stage
 
 # Winograd transforms the filters at every call, which pays only over this many pixels for each input channel.
 _PIXELS_PER_WIDTH = 2
@@ -18,27 +18,31 @@ _PIXELS_PER_WIDTH = 2
 
 def run_stages(modules: deque[nn.Module], x: Tensor) -> Tensor | None:
     """Take as many modules from the front as stages can run, and return their output, or None if there are none."""
-
-    def take(kind: type, suits: Callable[[Any], bool] = lambda _: True) -> Any:
-        return modules.popleft() if modules and type(modules[0]) is kind and suits(modules[0]) else None
-
     waiting, affine = len(modules), None
     while True:
-        conv = take(nn.Conv2d, partial(is_usual_convolution, x=x))
-        width, bias = (conv.out_channels, conv.bias) if conv else (x.shape[1], None)
-        pool = take(nn.MaxPool2d, is_usual_pool)
-        rectified = len(modules) > 1 and type(modules[1]) is nn.ReLU
-        norm = take(nn.BatchNorm2d, partial(_is_usual_norm, width=width)) if rectified else None
+        stage = take_stage(modules, x.shape[1], partial(_suits, x=x))
+        conv, pool, norm = stage.conv, stage.pool, stage.norm
+        bias = conv.bias if conv else None
         measured, moments = bool(norm and norm.training), None
         if conv or pool or measured or affine is not None:
             x, moments = Stage.apply(_cast(x) if conv else x, affine, conv.weight if conv else None, pool, measured)
-        if not take(nn.ReLU):
+        if not stage.relu:
             return _biased(x, bias) if len(modules) < waiting else None
-        bias = torch.zeros(width, dtype=torch.float32) if bias is None else bias
+        bias = torch.zeros(stage.width, dtype=torch.float32) if bias is None else bias
         if norm:
-            affine = _normalizing(norm, bias, moments if measured else None, x.numel() // width)
+            affine = _normalizing(norm, bias, moments if measured else None, x.numel() // stage.width)
         else:
             affine = torch.stack([torch.ones_like(bias), bias])
+
+
+def _suits(module: nn.Module, x: Tensor) -> bool:
+    if isinstance(module, nn.Conv2d):
+        return is_usual_convolution(module, x)
+    if isinstance(module, nn.MaxPool2d):
+        return is_usual_pool(module)
+    if isinstance(module, nn.BatchNorm2d):
+        return module.weight.dtype == torch.float32
+    return isinstance(module, nn.ReLU)
 
 
 def convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
@@ -75,7 +79,8 @@ def _normalizing(norm: Any, bias: Tensor, moments: Tensor | None, count: int) ->
 def is_plain_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
     """What every convolution kernel needs, whatever its window."""
     return (
-        (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
+        is_dense(conv)
+        and conv.stride == (1, 1)
         and x.shape[1] == conv.in_channels
         and conv.weight.dtype == torch.float32
     )
@@ -96,13 +101,3 @@ def is_usual_convolution(conv: nn.Conv2d, x: Tensor) -> bool:
 def _suits_autocast() -> bool:
     """With AMX's matrix unit, which the kernels do not use, oneDNN multiplies bfloat16 faster."""
     return torch.get_autocast_dtype("cpu") == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
-
-
-def _is_usual_norm(norm: nn.BatchNorm2d, width: int) -> bool:
-    return (
-        norm.affine
-        and norm.track_running_stats
-        and norm.momentum is not None
-        and norm.weight.dtype == torch.float32
-        and width == norm.num_features
-    )

@@ -4,19 +4,15 @@ import numpy as np
 from torch import nn
 
 from nin.kernels.cpu.arrays import kernel, narrow, widen
+from nin.kernels.stages import pool_geometry
 
 _ZERO = np.float32(0)
 
-Windows = tuple[int, ...]  # their size, stride and padding, each down and then across
-
-
-def windows_of(module: nn.MaxPool2d) -> Windows:
-    settings = module.kernel_size, module.stride, module.padding
-    return tuple(int(value) for setting in settings for value in np.broadcast_to(setting, 2))
+Windows = tuple[int, ...]  # as `pool_geometry` gives them
 
 
 def is_usual_pool(module: nn.MaxPool2d) -> bool:
-    return max(windows_of(module)[:2]) <= 16 and module.dilation == 1 and not module.return_indices
+    return max(pool_geometry(module)[:2]) <= 16 and module.dilation == 1 and not module.return_indices
 
 
 @kernel

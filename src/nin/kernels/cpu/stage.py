@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from nin.kernels.cpu import channels, convolution, pooling
 from nin.kernels.cpu.arrays import empty, nhwc
 from nin.kernels.cpu.threads import spread
+from nin.kernels.stages import pool_geometry
 
 _CHUNK_BYTES = 1 << 19  # with fewer, threads queue for the interpreter between kernels
 
@@ -81,7 +82,7 @@ class Stage(torch.autograd.Function):
         terms = None if affine is None else affine.detach().numpy()
         filters = None if weight is None else convolution.filters(weight, x.dtype)
         winners = torch.empty(target.shape if pool else 0, dtype=torch.uint8)
-        places, windows = winners.numpy(), pooling.windows_of(pool) if pool else ()
+        places, windows = winners.numpy(), pool_geometry(pool) if pool else ()
 
         def task(share: slice) -> np.ndarray:
             chunks, totals = _Chunks(share, x, weight), np.zeros((2, y.shape[1]))
@@ -118,7 +119,7 @@ class Stage(torch.autograd.Function):
         terms = None if affine is None else affine.detach().numpy()
         goes_on = needs_x or needs_affine
         filters = convolution.filters(weight, x.dtype, transposed=True) if weight is not None and goes_on else None
-        windows = pooling.windows_of(pool) if pool else ()
+        windows = pool_geometry(pool) if pool else ()
         result = None if y is None else nhwc(y)
         through_moments = (grad_moments.numpy() * [[1], [2]] / len(_flat(upstream))).astype(np.float32)
         steps = {"measure": y, "pool": pool, "convolve": weight, "activate": affine}
