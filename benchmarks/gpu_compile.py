@@ -113,7 +113,7 @@ def trial_of(arch, mode):
     x = torch.zeros(2, spec.channels, *spec.size).to(memory_format=torch.channels_last)
     stages = describe.take_stages(deque(modules), spec.channels)
     with torch.set_grad_enabled(mode.learns), torch.autocast("cpu", mode.autocast, mode.autocast is not None):
-        case = describe.case_of(stages, x, graphed=True)
+        case = describe.case_of(stages, x)
     return case and Trial.create(replace(case, precision=mode.precision), x.shape, x.device)
 
 

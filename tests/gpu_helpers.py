@@ -39,7 +39,7 @@ def on_the_card():
 
     with pytest.MonkeyPatch.context() as patch, full_precision(torch.device("cuda")):
         patch.setattr(cards, "find_card", lambda device: CARD if device.type == DEVICE.type else None)
-        patch.setattr(choose, "_launchers", {})
+        patch.setattr(choose, "_outcomes", {})
         patch.setattr(nn.Dropout, "forward", dropout)
         if INTERPRETED:
             _hurry_the_interpreter(patch)

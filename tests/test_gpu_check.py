@@ -32,14 +32,16 @@ class Clock:
     """Stands in for the card's timer, so that no test depends on speed."""
 
     def __init__(self):
-        self.fused, self.plain, self.readings = 1.0, 2.0, 0
+        self.fused, self.launching, self.plain, self.readings = 1.0, 0.5, 2.0, 0
 
     def __call__(self, work, graphed):
         self.readings += 1
         if getattr(work, "__func__", None) is Trial.plain:
             return self.plain
         choice = work.args[-1]
-        return self.fused if isinstance(choice, Launcher) else 1 / choice.programs
+        if not isinstance(choice, Launcher):
+            return 1 / choice.programs
+        return self.fused if graphed else self.fused + self.launching
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +64,7 @@ def x():
 
 
 def as_a_new_process():
-    choose._launchers.clear()
+    choose._outcomes.clear()
 
 
 def spoil(monkeypatch, name, action):
@@ -96,13 +98,13 @@ def test_sound_kernels_pass_once_and_keep_their_settings(block, x, clock, capsys
     assert is_fused(block(x)) and "Checking the fused kernels" in capsys.readouterr().err
     (path,) = (tmp_path / "cache" / "kernels").iterdir()
     kept = json.loads(path.read_text())
-    assert (kept["objection"], kept["speedup"]) == (None, 2)
+    assert kept["objection"] is None and kept["eager_objection"] is None
     assert kept["settings"]["stage 1: product, backward"]["programs"] == 3  # the fastest by this clock
     readings = clock.readings
     as_a_new_process()
     assert is_fused(block(x)) and clock.readings == readings and not capsys.readouterr().err
-    (launcher,) = choose._launchers.values()
-    assert launcher.settings["stage 1: product, backward"].programs == 3
+    (outcome,) = choose._outcomes.values()
+    assert outcome.launcher.settings["stage 1: product, backward"].programs == 3
 
 
 @pytest.mark.parametrize("change", ["card", "software", "network", "batch", "damaged file"])
@@ -141,6 +143,14 @@ def test_a_wrong_kernel_is_turned_away(block, x, kernel, fault, what, monkeypatc
     assert_turned_away(block, x, capsys, f"disagree with the plain modules on the {what}")
 
 
+@pytest.mark.parametrize("factor", [1, 1.04])
+def test_under_autocast_rounding_passes_and_a_small_fault_does_not(x, factor, monkeypatch):
+    spoil(monkeypatch, "norm_backward", lambda given: given["BY_GAMMA"].mul_(factor))
+    network = randomized(MLPConv2d(3, (8, 8), 3, norm=nn.BatchNorm2d, pool=nn.MaxPool2d(2)))
+    with torch.autocast(DEVICE.type, torch.float16):
+        assert is_fused(network(x)) == (factor == 1)
+
+
 def test_wrong_running_statistics_are_turned_away(x, monkeypatch, capsys):
     spoil(monkeypatch, "norm_forward", lambda given: given["VARIANCE"].mul_(1.01))
     assert_turned_away(randomized(MLPConv2d(3, (8,), 1, norm=nn.BatchNorm2d)), x, capsys, "running variance")
@@ -155,6 +165,15 @@ def test_unfair_dropout_is_turned_away(block, x, monkeypatch, capsys):
 def test_a_slow_kernel_is_turned_away(block, x, clock, capsys):
     clock.fused = 2.5
     assert_turned_away(block, x, capsys, "slower here (2500 ms against 2000)")
+
+
+def test_kernels_that_are_slow_only_to_launch_run_only_in_a_graph(block, x, clock, capsys, monkeypatch):
+    clock.launching = 1.5
+    assert_turned_away(block, x, capsys, "slower outside a CUDA graph")
+    with kernels.working_on(kernels.Job(graphed=True)):
+        assert is_fused(block(x)) and not capsys.readouterr().err
+    monkeypatch.setattr(cards, "is_capturing", lambda: True)
+    assert is_fused(block(x))
 
 
 @pytest.mark.parametrize("error", [PTXASError("out of\nregisters"), OutOfResources(2, 1, "shared memory")])
@@ -218,7 +237,7 @@ def test_the_check_can_run_inside_any_mode_of_the_callers(block, x):
     block.add_module("dropout", nn.Dropout())
     with torch.inference_mode():
         block(x)
-    assert [launcher is not None for launcher in choose._launchers.values()] == [True, True]
+    assert [outcome.launcher is not None for outcome in choose._outcomes.values()] == [True, True]
 
 
 def test_nothing_is_checked_while_a_graph_is_captured(block, x, clock, monkeypatch):
@@ -264,10 +283,10 @@ def test_short_commands_never_wait_for_the_check_and_long_ones_get_the_kernels(c
     an_image = choose._PART_SAVED * 36 * (27 * 8 + 8 * 3) / CARD.processors
     monkeypatch.setattr(choose, "_MULTIPLY_ADDS_A_SECOND", 100 * an_image / choose._SECONDS_TO_CHECK)  # 100 repay it
     model.predict(images)
-    assert not choose._launchers
+    assert not choose._outcomes
     model.engine.batch_size = 4
     next(model.stream(images.repeat(20, 0)))
-    assert [launcher is not None for launcher in choose._launchers.values()] == [True]
+    assert [outcome.launcher is not None for outcome in choose._outcomes.values()] == [True]
 
 
 @pytest.mark.parametrize(

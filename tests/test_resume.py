@@ -81,6 +81,20 @@ def test_a_signal_saves_and_the_run_goes_on_exactly(tmp_path, monkeypatch, capsy
     assert_identical(tmp_path, unbroken)
 
 
+@pytest.mark.parametrize(("began", "then"), [(False, True), (True, False), (True, True)])
+def test_a_resumed_run_keeps_its_precision_where_it_can(tmp_path, monkeypatch, capsys, began, then):
+    at_step(monkeypatch, 9, lambda: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("nin.training.path.has_bf16", lambda _: began)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path)
+    capsys.readouterr()
+    monkeypatch.setattr("nin.training.path.has_bf16", lambda _: then)
+    train(tmp_path, resume=True)
+    said = capsys.readouterr().err
+    assert (", bfloat16" in said) == (began and then) == runs.Run(tmp_path).restore().bf16
+    assert ("began in bfloat16" in said) == (began and not then)
+
+
 def test_a_finished_run_is_never_overwritten(unbroken, capsys):
     before = {path: path.read_bytes() for path in unbroken.glob("[!.]*")}
     with pytest.raises(nin.InputError, match="holds a run already"):

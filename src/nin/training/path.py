@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from nin import kernels
 from nin.console import log
-from nin.devices import has_bf16
+from nin.devices import fastest_convolutions, full_precision, has_bf16
 from nin.training.distributed import Team
 from nin.training.plan import Plan
 from nin.training.run import Checkpoint
@@ -21,6 +21,20 @@ def trains_in_bf16(plan: Plan, device: torch.device, start: Checkpoint | None) -
     if start.bf16 and not possible:
         log.warning(f"This run began in bfloat16, which {device} lacks. It goes on in float32.")
     return start.bf16 and possible
+
+
+@contextmanager
+def computing_on(device: torch.device, bf16: bool) -> Iterator[None]:
+    """PyTorch and the allocator as training wants them, until the block ends."""
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.enable_grad(),
+        nullcontext() if bf16 else full_precision(device),
+        fastest_convolutions(device),
+        kernels.keeping_freed_memory() if device.type == "cpu" else nullcontext(),
+        kernels.working_on(kernels.Job(images=0)),  # for the few passes around the steps, which are a job of their own
+    ):
+        yield
 
 
 class KernelPath:

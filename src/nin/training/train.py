@@ -3,19 +3,18 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nin import __version__, kernels
+from nin import __version__
 from nin.console import log
 from nin.data.dataset import Dataset
 from nin.data.decode import Size
 from nin.data.inspection import Inspection, inspect_dataset
 from nin.data.sources import open_source
-from nin.devices import fastest_convolutions, full_precision
 from nin.errors import InputError, TrainingError
 from nin.formats import locate
 from nin.formats.safetensors import load_model
@@ -28,7 +27,7 @@ from nin.training.distributed import Team, joined
 from nin.training.finish import finish
 from nin.training.initialize import initialize
 from nin.training.loop import fit
-from nin.training.path import trains_in_bf16
+from nin.training.path import computing_on, trains_in_bf16
 from nin.training.plan import Plan
 from nin.training.recipe import Recipe
 from nin.training.request import Request
@@ -95,7 +94,7 @@ def _carry_out(plan: Plan, dataset: Dataset, source: Model | None, team: Team, r
     processes = f" x {team.size}" if team.size > 1 else ""
     hardware = f"{team.device}{processes}, {'bfloat16' if bf16 else 'float32'}"
     _introduce(inspection, plan.describe() | {"Device": hardware})
-    with _set_up(team.device, bf16):
+    with computing_on(team.device, bf16):
         torch.manual_seed(plan.seed)
         model = Model.create(plan.card)
         if start:
@@ -110,20 +109,6 @@ def _carry_out(plan: Plan, dataset: Dataset, source: Model | None, team: Team, r
             lambda: finish(model, plan, dataset, inspection, history, made, source, run.folder, team.device)
         )
     return Classifier(TorchEngine(model, team.device), history)
-
-
-@contextmanager
-def _set_up(device: torch.device, bf16: bool) -> Iterator[None]:
-    """PyTorch and the allocator as training wants them, until the block ends."""
-    with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-        torch.enable_grad(),
-        nullcontext() if bf16 else full_precision(device),
-        fastest_convolutions(device),
-        kernels.keeping_freed_memory() if device.type == "cpu" else nullcontext(),
-        kernels.working_on(kernels.Job(images=0)),  # for the few passes around the steps, which are a job of their own
-    ):
-        yield
 
 
 def _introduce(inspection: Inspection, choices: dict[str, str]) -> None:

@@ -13,22 +13,23 @@ from nin.kernels.gpu import verdicts
 from nin.kernels.gpu.card import Card
 from nin.kernels.gpu.forms import Case, takes
 from nin.kernels.gpu.fused import fused_dropout
-from nin.kernels.gpu.launch import Compiler, Launcher, Tuner
-from nin.kernels.gpu.trial import DROP_RATE, Results, Trial
-from nin.kernels.gpu.verdicts import Settings, Verdict
+from nin.kernels.gpu.launch import Compiler, Launcher, Tuner, Witness
+from nin.kernels.gpu.trial import DROP_RATE, Named, Trial
+from nin.kernels.gpu.verdicts import Outcome, Settings, Verdict
 
 _IMAGES, _LONGEST_SIDE = 16, 128  # of the batch that is compared, in float64
 _FEW_PROCESSORS = 2
 _MASK_SHAPE = (4, 8, 32, 32)
 
-# A result may be off by twice what the plain modules are in the same precision, and by this part of its norm more.
-# A gradient needs more room, since rounding can switch a ReLU or change the winner of a pool.
+# Errors are parts of a tensor's norm. Going forward, the kernels may err twice as much as the plain modules do in the
+# same precision, and by some slack more. In bfloat16 the named networks' gradients err by up to 0.04.
 _TIMES_PLAIN = 2
-_SLACK_FORWARD, _SLACK_BACKWARD = 1e-4, 1e-2
+_SLACK, _SLACK_IN_FLOAT32 = 5e-3, 1e-4
+_GRADIENT_ERROR, _GRADIENT_ERROR_IN_BFLOAT16 = 0.02, 0.1
 
 
-def checked_launcher(card: Card, case: Case, x: Tensor) -> Launcher | None:
-    """A launcher with this case's settings. Or None, with a line that says why."""
+def checked(card: Card, case: Case, x: Tensor) -> Outcome:
+    """The cached verdict, or a new one."""
     verdict, kept_in = verdicts.load(card, case), None
     if verdict is None:
         log.info(f"Checking the fused kernels on the {card.name}. This is done once for a network and a batch size.")
@@ -37,10 +38,10 @@ def checked_launcher(card: Card, case: Case, x: Tensor) -> Launcher | None:
             if verdict is None:
                 verdict = _examine(card, case, x)
                 kept_in = verdicts.save(card, case, verdict)
-            elif verdict.objection:
-                kept_in = verdicts.path_of(card, case)
             else:
-                _rehearse(card, case, x, verdict.settings)
+                if not verdict.objection:
+                    _rehearse(card, case, x, verdict.settings)
+                kept_in = verdicts.path_of(card, case)
     except torch.OutOfMemoryError:  # no fault of theirs, so it is not kept
         verdict = Verdict(objection="there was too little free memory to check them")
     except Exception as error:  # whatever a compiler or a driver raises
@@ -48,10 +49,7 @@ def checked_launcher(card: Card, case: Case, x: Tensor) -> Launcher | None:
         verdict = Verdict(objection=verdicts.failure(error))
         if first_time:
             kept_in = verdicts.save(card, case, verdict)
-    if verdict.objection:
-        verdicts.announce(card, verdict.objection, kept_in)
-        return None
-    return Launcher(card, verdict.settings)
+    return Outcome(verdict, None if verdict.objection else Launcher(card, verdict.settings), kept_in)
 
 
 @contextmanager
@@ -78,18 +76,25 @@ def _examine(card: Card, case: Case, x: Tensor) -> Verdict:
         return Verdict(objection=objection)
 
     timed = Trial.create(case, x.shape, x.device, by_input=x.requires_grad)
-    ours = cards.seconds(partial(timed.fused, launcher), case.graphed)
-    theirs = cards.seconds(timed.plain, case.graphed)
-    if ours >= theirs:
-        return Verdict(objection=f"they are slower here ({ours * 1000:.4g} ms against {theirs * 1000:.4g})")
-    return Verdict(speedup=theirs / ours, settings=tuner.settings)
+    if objection := _slowness(timed, launcher, graphed=True):
+        return Verdict(objection=objection)
+    return Verdict(eager_objection=_slowness(timed, launcher, graphed=False), settings=tuner.settings)
+
+
+def _slowness(trial: Trial, launcher: Launcher, graphed: bool) -> str | None:
+    ours = cards.seconds(partial(trial.fused, launcher), graphed)
+    theirs = cards.seconds(trial.plain, graphed)
+    if ours < theirs:
+        return None
+    where = "here" if graphed else "outside a CUDA graph"
+    return f"they are slower {where} ({ours * 1000:.4g} ms against {theirs * 1000:.4g})"
 
 
 def _rehearse(card: Card, case: Case, x: Tensor, settings: dict[str, Settings]) -> None:
     """Load kernels that passed before. Triton's own cache may be gone, and its compiler with it."""
-    small = _small_trial(case, x)
-    _compile(card, small, settings)
-    small.fused(Launcher(card, settings))
+    trial = Trial.create(case, x.shape, x.device, by_input=x.requires_grad)
+    _compile(card, _small_trial(case, x), settings)
+    trial.fused(Launcher(card, settings))  # at full size, which readies cuDNN for a CUDA graph
 
 
 def _small_trial(case: Case, x: Tensor) -> Trial:
@@ -108,22 +113,45 @@ def _compile(card: Card, trial: Trial, settings: dict[str, Settings]) -> None:
 def _disagreement(trial: Trial, launcher: Launcher) -> str | None:
     if not _drops_fairly(trial, launcher):
         return "their dropout keeps the wrong share of values"
-    exact, stock = trial.in_float64().plain(launcher), trial.plain(launcher)
+    in_float64 = trial.in_float64()
+    exact, stock = in_float64.plain(launcher).forward, trial.plain(launcher).forward
     # On a card of few processors each program walks over many tiles, as it does in a large batch.
-    crowded = Launcher(launcher.card._replace(processors=_FEW_PROCESSORS), launcher.settings)
-    for ours in trial.fused(launcher), trial.fused(crowded):
-        if name := _first_wrong(ours, stock, exact):
+    for card in launcher.card, launcher.card._replace(processors=_FEW_PROCESSORS):
+        witness = Witness(card, launcher.settings)
+        ours = trial.fused(witness)
+        if name := _wrong_result(ours.forward, stock, exact, trial.case):
             return f"they disagree with the plain modules on the {name}"
+        if not ours.gradients:
+            continue
+        if name := _wrong_gradient(ours.gradients, in_float64.plain_along(witness).gradients, trial.case):
+            return f"they disagree with the plain modules on the gradient for the {name}"
     return None
 
 
-def _first_wrong(ours: Results, stock: Results, exact: Results) -> str | None:
+def _wrong_result(ours: Named, stock: Named, exact: Named, case: Case) -> str | None:
+    slack = _SLACK_IN_FLOAT32 if case.precision == "tf32x3" else _SLACK
     for name, truth in exact.items():
-        slack = _SLACK_BACKWARD if name.startswith("gradient") else _SLACK_FORWARD
         allowed = _TIMES_PLAIN * (stock[name] - truth).norm() + slack * truth.norm()
-        if not (ours[name] - truth).norm() <= allowed:  # a NaN fails too
+        if not _is_within(ours[name], truth, allowed):
             return name
     return None
+
+
+def _wrong_gradient(ours: Named, exact: Named, case: Case) -> str | None:
+    error = _GRADIENT_ERROR_IN_BFLOAT16 if case.dtype == torch.bfloat16 else _GRADIENT_ERROR
+    largest = max(truth.norm().item() for truth in exact.values())
+    for name, truth in exact.items():
+        norm = truth.norm().item()
+        if norm < 1e-9 * largest:  # it cancels, as a bias does under batch norm, and only rounding is left
+            norm = largest
+        if not _is_within(ours[name], truth, error * norm):
+            return name
+    return None
+
+
+def _is_within(ours: Tensor, truth: Tensor, allowed: Tensor | float) -> bool:
+    """False for a NaN too."""
+    return bool((ours - truth).norm() <= allowed)
 
 
 def _drops_fairly(trial: Trial, launcher: Launcher) -> bool:

@@ -27,7 +27,7 @@ def take_stages(modules: deque[nn.Module], width: int) -> list[Stage]:
     return stages
 
 
-def case_of(stages: Sequence[Stage], x: Tensor, graphed: bool) -> Case | None:
+def case_of(stages: Sequence[Stage], x: Tensor) -> Case | None:
     """None if the kernels cannot run these stages on `x`, or if there is nothing to fuse."""
     forms = tuple(_form(stage) for stage in stages)
     if not any(form.relu for form in forms) or not takes(forms, x.shape):
@@ -61,7 +61,6 @@ def case_of(stages: Sequence[Stage], x: Tensor, graphed: bool) -> Case | None:
         weight_dtype=weight_dtype,
         precision="tf32x3" if dtype == torch.float32 and not _cudnn_rounds() else "tf32",
         channels_last=x.stride(1) == 1 and x.is_contiguous(memory_format=torch.channels_last),
-        graphed=graphed,
         magnitude=round(math.log(x.numel() // x.shape[1], 4)),
     )
 

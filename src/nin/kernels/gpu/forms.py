@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ class Window:
     def taps(self) -> int:
         return self.tall * self.wide
 
-    @property
+    @cached_property
     def is_point(self) -> bool:
         return self.taps == self.down == self.across == 1 and self.above == self.beside == 0
 
@@ -74,7 +75,7 @@ class Conv:
         """Whether its input, such as an image's three channels, cannot be gathered in whole vectors."""
         return self.inputs % _VECTOR != 0 and not self.window.is_point
 
-    @property
+    @cached_property
     def patch(self) -> Patch:
         """What the kernels gather. Each pixel of a thin input is first given a row of its window as its channels."""
         if not self.is_thin:
@@ -162,7 +163,6 @@ class Case:
     weight_dtype: torch.dtype
     precision: str  # of float32 products: "tf32" where cuDNN may use that, else "tf32x3", which is as good as float32
     channels_last: bool
-    graphed: bool
     magnitude: int  # of the number of pixels, in powers of four
 
 

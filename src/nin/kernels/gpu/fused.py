@@ -99,11 +99,8 @@ def _differentiable(
 
 def _swapped(value: Any, swap: Callable[[Any], Any]) -> Any:
     """Nested tuples, named or not, with `swap` applied to all else that they hold."""
-    if hasattr(value, "_make"):
-        return value._make(_swapped(part, swap) for part in value)
-    if type(value) is tuple:
-        return tuple(_swapped(part, swap) for part in value)
-    return swap(value)
+    parts = [_swapped(part, swap) if isinstance(part, tuple) else swap(part) for part in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
 
 
 def _store(part: Any, tensors: list[Tensor]) -> Any:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import triton
+from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from nin.kernels.gpu import card as cards
@@ -35,6 +36,9 @@ class Launcher:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
         kernel[grid](**arguments)
+
+    def made(self, place: int, product: Tensor, rectified: bool) -> None:
+        """Hears of each convolution's output that reaches memory. Unless it is `rectified`, it lacks its bias."""
 
     def grid(self, settings: Settings, rows: int, slices: int) -> tuple[int, int]:
         """For each slice of the channels, enough programs to fill the card. They walk over the rows together."""
@@ -72,6 +76,17 @@ class Tuner(Launcher):
         if task not in self.settings:
             self.settings[task] = min(choices, key=partial(_seconds, work))
         return work(self.settings[task])
+
+
+class Witness(Launcher):
+    """Keeps each convolution's output, by its stage's place."""
+
+    def __init__(self, card: Card, settings: dict[str, Settings]) -> None:
+        super().__init__(card, settings)
+        self.products: dict[int, tuple[Tensor, bool]] = {}
+
+    def made(self, place: int, product: Tensor, rectified: bool) -> None:
+        self.products[place] = product.detach(), rectified
 
 
 def _seconds(work: Callable[[Settings], object], choice: Settings) -> float:

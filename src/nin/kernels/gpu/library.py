@@ -18,7 +18,9 @@ def convolve(x: Tensor, step: Step, tape: Tape) -> Tensor:
     x = x.to(tape.dtype)
     filters = step.filters.to(tape.dtype, memory_format=torch.channels_last)
     tape.record(Convolved(step.place, x, filters, window))
-    return F.conv2d(x, filters, None, window.stride, window.padding).contiguous(memory_format=torch.channels_last)
+    product = F.conv2d(x, filters, None, window.stride, window.padding).contiguous(memory_format=torch.channels_last)
+    tape.launcher.made(step.place, product, rectified=False)
+    return product
 
 
 class Convolved(NamedTuple):

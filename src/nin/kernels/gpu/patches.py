@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch.nn.functional as F
 import triton
@@ -10,14 +11,14 @@ from torch import Tensor
 
 from nin.kernels.gpu.forms import Conv, Patch
 from nin.kernels.gpu.tape import Tape, new_maps, pixels
-from nin.kernels.gpu.tiles import Pointer, Scalar, Tile, load_tile, locate, store_tile
+from nin.kernels.gpu.tiles import Pointer, Scalar, Tile, load_tile, locate, power_of_two, store_tile
 
 _LEAST_PIECE = 16  # that a tensor core multiplies
 
 
 def tile_width(width: int) -> int:
     """The narrowest tile of a product that holds so many columns."""
-    return triton.next_power_of_2(max(width, _LEAST_PIECE))
+    return power_of_two(max(width, _LEAST_PIECE))
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Pieces:
     second: int  # or zero
 
     @classmethod
+    @cache
     def covering(cls, width: int) -> "Pieces":
         whole = tile_width(width)
         half = whole // 2
@@ -128,7 +130,7 @@ def as_patches(x: Tensor, conv: Conv, tape: Tape) -> Tensor:
     run = conv.patch.channels
     out_width = conv.window.size_after((height, width))[1]
     spread = new_maps(x, (images, run, height, out_width), tape.dtype)
-    columns = triton.next_power_of_2(run)
+    columns = power_of_two(run)
     rows = 1024 // columns
     tape.launcher.launch(
         spread_rows,

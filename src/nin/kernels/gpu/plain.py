@@ -9,11 +9,18 @@ from nin.kernels.gpu.forms import Drop, Pool, Step
 from nin.kernels.padded import safe_to_average
 
 
-def plain(x: Tensor, steps: Sequence[Step], dropout: Callable[[Tensor, Drop], Tensor]) -> Tensor:
+def plain(
+    x: Tensor,
+    steps: Sequence[Step],
+    dropout: Callable[[Tensor, Drop], Tensor],
+    after_convolution: Callable[[Tensor, Step], Tensor] | None = None,
+) -> Tensor:
     for step in steps:
         form, weights = step.form, step.weights
         if form.conv:
             x = F.conv2d(x, step.filters, weights.bias, form.conv.window.stride, form.conv.window.padding)
+            if after_convolution:
+                x = after_convolution(x, step)
         if form.pool:
             x = _pooled(x, form.pool)
         if kept := step.statistics:

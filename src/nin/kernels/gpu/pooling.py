@@ -1,6 +1,7 @@
 """Activate, pool, drop out and measure, each if asked, in one trip through memory."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from nin.kernels.gpu.tiles import (
     load_flow,
     load_tile,
     locate,
+    power_of_two,
     store_sums,
     store_tile,
 )
@@ -240,9 +242,10 @@ def columns_for(channels: int) -> int:
     """The width of a tile that leaves few of its columns idle."""
     if channels % 64 == 0:
         return 64
-    return min(32, triton.next_power_of_2(channels))
+    return min(32, power_of_two(channels))
 
 
+@cache
 def _choices(channels: int) -> list[Settings]:
     columns = columns_for(channels)
     return at_each_load([Settings(rows=1024 // columns, columns=columns)], (8, 4, 16))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import triton
@@ -207,11 +208,11 @@ def _weight_bytes(steps: Sequence[Step], tape: Tape) -> int:
     return sum(inputs.total * outputs.total for inputs, outputs in sides) * tape.operand_bytes
 
 
-def _choices(steps: Sequence[Step], tape: Tape) -> list[Settings]:
-    if len(steps) > 1:
+@cache
+def _choices(layers: int, outputs: int) -> list[Settings]:
+    if layers > 1:
         return at_each_load(_CHAINED, (1, 2))
-    width = tile_width(steps[0].form.width)
-    distinct = dict.fromkeys(choice.replace(columns=min(choice.columns, width)) for choice in _ALONE)
+    distinct = dict.fromkeys(choice.replace(columns=min(choice.columns, tile_width(outputs))) for choice in _ALONE)
     return at_each_load(list(distinct), (2, 1, 4))
 
 
@@ -261,7 +262,7 @@ def multiply(maps: Maps, steps: Sequence[Step], tape: Tape) -> tuple[Maps, Tenso
         )
         return results, sums
 
-    results, sums = tape.launcher.run(f"stage {steps[0].place}: product", _choices(steps, tape), work)
+    results, sums = tape.launcher.run(f"stage {steps[0].place}: product", _choices(len(steps), last.width), work)
     for step, conv, matrix, result in zip(steps, convs, matrices, results, strict=True):
         if result is None:
             continue
@@ -270,4 +271,5 @@ def multiply(maps: Maps, steps: Sequence[Step], tape: Tape) -> tuple[Maps, Tenso
         if rectifies(step.form):
             tape.record(Shifted(step.place))
         source = Maps(result, relu=rectifies(step.form))
+        tape.launcher.made(step.place, result, source.relu)
     return source, sums

@@ -1,6 +1,7 @@
 """A layer's backward pass: the gradients of its weights and of its input, from one read of each tensor."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -93,15 +94,16 @@ def product_backward(
         store_sums(SUMS, inputs, PATCH.channels, total, total_by_raw)
 
 
-def _choices(flow: Flow, tape: Tape) -> list[Settings]:
+@cache
+def _choices(has_factors: bool, large_tiles: bool) -> list[Settings]:
     """Those that spill least, by `benchmarks/gpu_compile.py`."""
-    if tape.launcher.card.has_warp_groups and tape.operand_bytes == 2:
+    if large_tiles:
         plain = [Settings(rows=64, columns=64, warps=4, stages=2), Settings(rows=128, columns=64, warps=8, stages=2)]
         with_factors = Settings(rows=64, columns=64, warps=8, stages=2)
     else:
         plain = [Settings(rows=32, columns=64, warps=4, stages=2), Settings(rows=32, columns=64, warps=8, stages=2)]
         with_factors = plain[-1]
-    if flow.factors is None:
+    if not has_factors:
         return at_each_load(plain, (2, 1, 3))
     factors_first = [choice.replace(factors_first=True) for choice in plain]
     return at_each_load([plain[0], with_factors, *factors_first], (2, 1, 3))
@@ -158,7 +160,8 @@ class Multiplied(NamedTuple):
             return onward, parts.sum(0)
 
         task = f"stage {self.place}: product, backward"
-        onward, by_matrix = tape.launcher.run(task, _choices(flow, tape), work)
+        large_tiles = tape.launcher.card.has_warp_groups and tape.operand_bytes == 2
+        onward, by_matrix = tape.launcher.run(task, _choices(flow.factors is not None, large_tiles), work)
         tape.gradients[self.place, "filters"] = as_filters(by_matrix, self.conv)
         return onward
 

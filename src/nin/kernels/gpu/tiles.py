@@ -80,3 +80,8 @@ def locate(rows: Tile, height: Scalar, width: Scalar) -> tl.tuple:
     """The image, the row and the column of each pixel."""
     line = rows // width
     return line // height, line % height, rows % width
+
+
+def power_of_two(count: int) -> int:
+    """The least one that holds `count`. Triton's own function costs ten microseconds a call."""
+    return 1 << (count - 1).bit_length()

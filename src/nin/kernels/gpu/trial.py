@@ -3,18 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nin.kernels.gpu.forms import Case, Drop, Form, Statistics, Step, Weights
 from nin.kernels.gpu.fused import fused, fused_dropout
-from nin.kernels.gpu.launch import Launcher
+from nin.kernels.gpu.launch import Launcher, Witness
 from nin.kernels.gpu.plain import plain, stock_dropout
 
 DROP_RATE = 0.25  # not a half, at which keeping and dropping could be swapped unseen
 
-Results = dict[str, Tensor]
+Named = dict[str, Tensor]
+
+
+class Results(NamedTuple):
+    forward: Named  # the output and the running statistics
+    gradients: Named
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,22 @@ class Trial:
         dropout = partial(fused_dropout, launcher=masks_from) if masks_from else stock_dropout
         return self._results(lambda steps: plain(self.x, steps, dropout))
 
+    def plain_along(self, witness: Witness) -> Results:
+        """The plain modules, with each convolution's values replaced by the kernels' own.
+
+        Rounding then switches no ReLU and no pool's winner. In bfloat16 that alone moves a gradient by up to a third.
+        """
+
+        def replaced(x: Tensor, step: Step) -> Tensor:
+            product, rectified = witness.products[step.place]
+            values = product.to(x.dtype)
+            if step.weights.bias is not None and not rectified:
+                values = values + step.weights.bias.detach()[:, None, None]
+            return values + (x - x.detach())  # their values, with the plain gradient
+
+        dropout = partial(fused_dropout, launcher=witness)
+        return self._results(lambda steps: plain(self.x, steps, dropout, replaced))
+
     def in_float64(self) -> "Trial":
         steps = []
         for step in self.steps:
@@ -56,7 +78,6 @@ class Trial:
         return Trial(self.case, _double(self.x), steps)
 
     def _results(self, forward: Callable[[list[Step]], Tensor]) -> Results:
-        """The output, the running statistics and every gradient, by name."""
         case = self.case
         steps = [step.with_own_statistics() if step.form.measures else step for step in self.steps]
         autocast = case.dtype != case.weight_dtype or case.dtype != case.input_dtype
@@ -75,11 +96,11 @@ class Trial:
                 if weight is not None:
                     leaves[f"{name} of stage {step.place}"] = weight
         leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-        if leaves:
-            # The output is its own gradient, as under a loss of half its square.
-            gradients = torch.autograd.grad(y, list(leaves.values()), y.detach())
-            results |= {f"gradient for the {name}": found for name, found in zip(leaves, gradients, strict=True)}
-        return results
+        if not leaves:
+            return Results(results, {})
+        # The output is its own gradient, as under a loss of half its square.
+        gradients = torch.autograd.grad(y, list(leaves.values()), y.detach())
+        return Results(results, dict(zip(leaves, gradients, strict=True)))
 
 
 def _double(tensor: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """What the self-check found, kept in the cache."""
 
 import hashlib
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import torch
@@ -12,6 +14,9 @@ from nin.files import cache_folder, write_whole
 from nin.kernels.gpu.card import Card
 from nin.kernels.gpu.forms import Case
 from nin.records import Record
+
+if TYPE_CHECKING:
+    from nin.kernels.gpu.launch import Launcher
 
 
 class Settings(Record, frozen=True, kw_only=True):
@@ -27,8 +32,29 @@ class Settings(Record, frozen=True, kw_only=True):
 
 class Verdict(Record, frozen=True, kw_only=True):
     objection: str | None = None  # why the kernels are not to be used
-    speedup: float | None = None  # over the plain modules
+    eager_objection: str | None = None  # why not outside a CUDA graph, where launching them takes time too
     settings: dict[str, Settings] = {}  # noqa: RUF012 (msgspec copies it)
+
+
+@dataclass
+class Outcome:
+    """A verdict as one process holds it."""
+
+    verdict: Verdict
+    launcher: "Launcher | None" = None
+    kept_in: Path | None = None
+    announced: bool = False
+
+    def launcher_for(self, card: Card, graphed: bool) -> "Launcher | None":
+        """None if the kernels are turned away. The first time, a line says why."""
+        objection = self.verdict.objection or (None if graphed else self.verdict.eager_objection)
+        if objection is None:
+            return self.launcher
+        if not self.announced:
+            self.announced = True
+            line = f"The fused kernels are not used on the {card.name}, as {objection}. Plain modules run instead."
+            log.warning(f"{line} Delete {self.kept_in} to check them again." if self.kept_in else line)
+        return None
 
 
 def failure(error: Exception) -> str:
@@ -37,11 +63,6 @@ def failure(error: Exception) -> str:
         error = error.__cause__
     last_line = str(error).strip().rpartition("\n")[2]
     return f"they failed to compile or to run ({type(error).__name__}: {last_line[:200]})"
-
-
-def announce(card: Card, objection: str, kept_in: Path | None = None) -> None:
-    retry = f" Delete {kept_in} to check them again." if kept_in else ""
-    log.warning(f"The fused kernels are not used on the {card.name}, as {objection}. Plain modules run instead.{retry}")
 
 
 def path_of(card: Card, case: Case) -> Path:
