@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import triton
@@ -12,6 +12,7 @@ from triton.runtime.errors import OutOfResources
 
 from nin.kernels.gpu import card as cards
 from nin.kernels.gpu.card import Card
+from nin.kernels.gpu.tiles import columns_for
 from nin.kernels.gpu.verdicts import Settings
 from nin.parallel import cores
 
@@ -99,3 +100,10 @@ def _seconds(work: Callable[[Settings], object], choice: Settings) -> float:
 def at_each_load(choices: Sequence[Settings], loads: Sequence[int]) -> list[Settings]:
     """Each choice with each number of programs on a processor. Those share one compiled kernel."""
     return [choice.replace(programs=load) for choice in choices for load in loads]
+
+
+@cache
+def streaming_choices(channels: int) -> list[Settings]:
+    """For a kernel with no product, in which each thread moves one vector at a time."""
+    columns = columns_for(channels)
+    return at_each_load([Settings(rows=1024 // columns, columns=columns)], (8, 4, 16))

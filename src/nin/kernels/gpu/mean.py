@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nin.kernels.gpu.forms import NO_POOL
-from nin.kernels.gpu.pooling import Unpool, columns_for
+from nin.kernels.gpu.pooling_backward import Unpool
 from nin.kernels.gpu.tape import Maps, Tape
-from nin.kernels.gpu.tiles import Pointer, Scalar, activate, load_tile
+from nin.kernels.gpu.tiles import Pointer, Scalar, activate, columns_for, load_tile
 
 _ROWS = 64  # all of an 8x8 map at once
 

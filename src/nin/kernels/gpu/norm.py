@@ -9,9 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nin.kernels.gpu.forms import Step
-from nin.kernels.gpu.pooling import columns_for
 from nin.kernels.gpu.tape import Flow, Maps, Tape, new_maps, pixels
-from nin.kernels.gpu.tiles import Pointer, Scalar, Tile, load_flow, load_tile, load_vector, store_tile
+from nin.kernels.gpu.tiles import Pointer, Scalar, Tile, columns_for, load_flow, load_tile, load_vector, store_tile
 
 _COLUMNS = tl.constexpr(8)  # one sector of memory, so that many programs share the work
 _PARTS = tl.constexpr(512)

@@ -29,12 +29,12 @@ from nin.kernels.gpu.tiles import (
 )
 from nin.kernels.gpu.verdicts import Settings
 
-# Of a layer's inputs or outputs for one pixel: 256 channels in 16 bits. A wider layer spills, and cuDNN does better.
+# Of a layer's inputs or outputs for one pixel: 256 channels in 16 bits. A wider layer spills, so cuDNN takes it.
 _WIDEST_BYTES = 512
 _MOST_LAYERS = 3
 _WEIGHTS_PART = 0.65  # of a program's shared memory. The tiles of pixels need the rest.
 
-# Those that spill least, by `benchmarks/gpu_compile.py`. The last of each fits any card.
+# Those that spill least, by `benchmarks/gpu_compile.py`. The last of each needs the least shared memory.
 _CHAINED = [
     Settings(rows=64, columns=256, warps=4, stages=2),
     Settings(rows=128, columns=256, warps=8, stages=2),

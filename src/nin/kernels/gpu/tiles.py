@@ -82,6 +82,23 @@ def locate(rows: Tile, height: Scalar, width: Scalar) -> tl.tuple:
     return line // height, line % height, rows % width
 
 
+@triton.jit
+def share_in_average(y: Tile, x: Tile, height: Scalar, width: Scalar, WINDOW: tl.constexpr) -> Tile:
+    """What each value counts for in the average at (y, x): one over the number of its taps that lie inside the map."""
+    top = y * WINDOW.down - WINDOW.above
+    left = x * WINDOW.across - WINDOW.beside
+    tall = tl.minimum(top + WINDOW.tall, height) - tl.maximum(top, 0)
+    wide = tl.minimum(left + WINDOW.wide, width) - tl.maximum(left, 0)
+    return 1.0 / tl.maximum(tall * wide, 1)
+
+
+def columns_for(channels: int) -> int:
+    """The width of a tile that leaves few of its columns idle."""
+    if channels % 64 == 0:
+        return 64
+    return min(32, power_of_two(channels))
+
+
 def power_of_two(count: int) -> int:
     """The least one that holds `count`. Triton's own function costs ten microseconds a call."""
     return 1 << (count - 1).bit_length()
