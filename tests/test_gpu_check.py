@@ -294,6 +294,7 @@ def test_short_commands_never_wait_for_the_check_and_long_ones_get_the_kernels(c
     [
         ("fused", "too short", "Kernels: fused"),
         ("plain", "long enough", "plain modules, on which this run began"),
+        ("plain", "switched on", "began on plain modules, and goes on with fused kernels"),
         ("fused", "switched off", "began on the fused GPU kernels, and goes on without them"),
     ],
 )
@@ -307,7 +308,7 @@ def test_a_resumed_run_keeps_its_path_where_it_can(began, then, says, tmp_path, 
     as_a_new_process(), capsys.readouterr()
     if then == "long enough":
         monkeypatch.setattr(choose, "_MULTIPLY_ADDS_A_SECOND", 1e-3)
-    if then == "switched off":
-        monkeypatch.setenv("NIN_KERNELS", "off")
+    if then.startswith("switched"):
+        monkeypatch.setenv("NIN_KERNELS", then.split()[1])
     train(tmp_path / "run", resume=True)
     assert says in capsys.readouterr().err

@@ -64,6 +64,8 @@ class KernelPath:
     def _announce(self) -> None:
         if self._began_fused and not self.fused:
             log.warning("This run began on the fused GPU kernels, and goes on without them. Its rounding will differ.")
+        elif self._began_fused is False and self.fused:
+            log.warning("This run began on plain modules, and goes on with fused kernels. Its rounding will differ.")
         elif self.fused:
             log.info("Kernels: fused")
         elif self._began_fused is False and self._job.too_short:

@@ -220,6 +220,5 @@ class Unpool(NamedTuple):
             )
             return Flow(unpooled, sums)
 
-        return tape.launcher.run(
-            f"stage {self.place}: unpool {window.taps} of {channels}", streaming_choices(channels), work
-        )
+        task = f"stage {self.place}: unpool {window.taps} of {channels}"
+        return tape.launcher.run(task, streaming_choices(channels), work)
