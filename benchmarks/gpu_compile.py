@@ -136,7 +136,7 @@ def report(capability, trial, arguments):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     trial.fused(recorder := Recorder(card, arguments.first_choices))
     recorder.compile()
-    compiled = [finished(begin()) for begin in recorder.noted]
+    compiled = [request.compiled() for request in recorder.requests]
     tasks = defaultdict(lambda: defaultdict(list))
     for (task, choice), kernel in zip(recorder.owners, compiled, strict=True):
         tasks[task][choice].append(usage(kernel))
@@ -156,10 +156,6 @@ def report(capability, trial, arguments):
         f"{most.shared >> 10} of {card.shared_bytes >> 10} KiB; {spilling} of {len(leanest)} tasks spill, "
         f"at most {most.spilled} bytes"
     ), True
-
-
-def finished(kernel):
-    return kernel.result() if hasattr(kernel, "result") else kernel
 
 
 def main():

@@ -3,6 +3,7 @@
 import copy
 import json
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -203,6 +204,15 @@ def test_a_choice_that_does_not_fit_the_card_is_passed_over(monkeypatch):
     monkeypatch.setattr(cards, "seconds", lambda timed, graphed: 1 / timed())
     choices = [verdicts.Settings(rows=rows, columns=16) for rows in (64, 16, 32)]
     assert launch.Tuner(CARD).run("task", choices, work) == 32 and Launcher(CARD).run("task", choices, work) == 16
+
+
+def test_kernels_are_compiled_once_each_and_a_failure_there_is_left_to_the_launch():
+    kernel, compiler = mock.Mock(__name__="kernel"), launch.Compiler(CARD)
+    kernel.warmup.side_effect = SystemError("AST constructor recursion depth mismatch")
+    for count, rows in [(5, 16), (9, 16), (9, 32)]:
+        compiler.launch(kernel, (count,), VALUES=torch.empty(count), count=count, ROWS=rows)
+    compiler.compile()
+    assert sorted(call.kwargs["ROWS"] for call in kernel.warmup.call_args_list) == [16, 32]
 
 
 def test_a_want_of_memory_is_not_held_against_them(block, x, monkeypatch, capsys):

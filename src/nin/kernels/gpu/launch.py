@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import triton
+import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
@@ -14,7 +14,7 @@ from nin.kernels.gpu import card as cards
 from nin.kernels.gpu.card import Card
 from nin.kernels.gpu.tiles import columns_for
 from nin.kernels.gpu.verdicts import Settings
-from nin.parallel import cores
+from nin.parallel import mapped
 
 T = TypeVar("T")
 
@@ -47,12 +47,36 @@ class Launcher:
         return slices, min(filling, math.ceil(rows / settings.rows))
 
 
+class Request(NamedTuple):
+    """A launch that was asked for."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+
+    def compiled(self) -> Any:
+        tensor = next(value for value in self.arguments.values() if isinstance(value, Tensor))
+        with torch.cuda.device_of(tensor):
+            return self.kernel.warmup(grid=self.grid, **self.arguments)
+
+    def signature(self) -> str:
+        """Equal for requests that one compiled kernel serves. Lower-case arguments but Triton's own are sizes."""
+        fixed = {name: value for name, value in self.arguments.items() if name.isupper() or name.startswith("num_")}
+        return repr((self.kernel.__name__, {name: _kind(value) for name, value in fixed.items()}))
+
+
+def _kind(argument: object) -> object:
+    if isinstance(argument, tuple):
+        return [_kind(part) for part in argument]
+    return argument.dtype if isinstance(argument, Tensor) else argument
+
+
 class Compiler(Launcher):
     """Launches nothing, so its results are rubbish. It notes the kernels asked for, to compile them together."""
 
     def __init__(self, card: Card, settings: dict[str, Settings] | None = None) -> None:
         super().__init__(card, settings)
-        self.noted: list[Callable[[], Any]] = []
+        self.requests: list[Request] = []
 
     def run(self, task: str, choices: Sequence[Settings], work: Callable[[Settings], T]) -> T:
         if task in self.settings:
@@ -61,13 +85,22 @@ class Compiler(Launcher):
         return results[0]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
-        self.noted.append(partial(kernel.warmup, grid=grid, **arguments))
+        self.requests.append(Request(kernel, grid, arguments))
 
     def compile(self) -> None:
-        """On every core. A kernel that fails here fails again when it is launched, and is reported then."""
-        with ThreadPoolExecutor(cores()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-            for begin in self.noted:
-                begin()
+        """On every core. Whatever fails here is compiled again at its launch, and reported if it fails there.
+
+        Python 3.11's parser now and then fails in threads, and Triton's `AsyncCompileMode` would keep that for good.
+        """
+        distinct = {request.signature(): request for request in self.requests}
+        for request in distinct.values():
+            getattr(request.kernel, "cache_key", None)  # this parses it too, so it is done before the threads begin
+        list(mapped(_compile_quietly, distinct.values()))
+
+
+def _compile_quietly(request: Request) -> None:
+    with suppress(Exception):
+        request.compiled()
 
 
 class Tuner(Launcher):
