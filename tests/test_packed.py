@@ -231,9 +231,8 @@ def test_a_named_set_downloads_once_and_is_checked(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address, files = f"http://127.0.0.1:{server.server_port}/", {archive.name: hashlib.sha256(sound).hexdigest()}
-        monkeypatch.setitem(
-            named.NAMED_SETS, "cifar10", dataclasses.replace(named.NAMED_SETS["cifar10"], address=address, files=files)
-        )
+        local = dataclasses.replace(named.NAMED_SETS["cifar10"], address=address, files=files, second_host=None)
+        monkeypatch.setitem(named.NAMED_SETS, "cifar10", local)
         monkeypatch.setenv("NIN_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         archive.unlink()

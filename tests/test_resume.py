@@ -95,6 +95,20 @@ def test_a_resumed_run_keeps_its_precision_where_it_can(tmp_path, monkeypatch, c
     assert ("began in bfloat16" in said) == (began and not then)
 
 
+def test_a_damaged_or_foreign_checkpoint_is_refused(tmp_path, monkeypatch, unbroken):
+    at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, seed=1)
+    path = tmp_path / runs.CHECKPOINT
+    sound = path.read_bytes()
+    path.write_bytes(sound[:-4000] + bytes(2000) + sound[-2000:])
+    with pytest.raises(nin.InputError, match=r"damaged.*checksum"):
+        train(tmp_path, resume=True)
+    path.write_bytes((unbroken / runs.CHECKPOINT).read_bytes())
+    with pytest.raises(nin.InputError, match="a run with other data or settings"):
+        train(tmp_path, resume=True)
+
+
 def test_a_finished_run_is_never_overwritten(unbroken, capsys):
     before = {path: path.read_bytes() for path in unbroken.glob("[!.]*")}
     with pytest.raises(nin.InputError, match="holds a run already"):

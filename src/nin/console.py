@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 log = logging.getLogger("nin")
 
@@ -16,12 +17,21 @@ def plain(text: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))
 
 
+def discard(stream: TextIO) -> None:
+    """Send all that is written to `stream` from now on to nowhere, what waits in its buffer too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 class _Stderr(logging.Handler):
     """Looks `sys.stderr` up each time, since a progress bar swaps it to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.WARNING or os.environ.get("RANK", "0") == "0":
-            print("warning: " * (record.levelno == logging.WARNING) + plain(record.getMessage()), file=sys.stderr)
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            try:
+                print(prefix + plain(record.getMessage()), file=sys.stderr)
+            except BrokenPipeError:  # nobody is reading any more, which is no reason to lose a run
+                discard(sys.stderr)
 
 
 log.addHandler(_Stderr())
@@ -38,8 +48,8 @@ def clock(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """A bar over `total` images, with the rate and the time left. Off a terminal it is a line now and then."""
+def progress(title: str, total: int, done: int = 0, unit: str = "images") -> Iterator[Callable[[int], None]]:
+    """A bar over `total` units, with the rate and the time left. Off a terminal it is a line now and then."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn
 
@@ -59,11 +69,11 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
     task = bar.add_task("", total=total, completed=done)
     started = said = time.monotonic()
 
-    def advance(images: int) -> None:
+    def advance(count: int) -> None:
         nonlocal done, said
-        done, now = done + images, time.monotonic()
+        done, now = done + count, time.monotonic()
         rate = max(done - first, 1) / max(now - started, 1e-6)
-        status = f"{rate:,.0f} images/s, {clock((total - done) / rate)} left"
+        status = f"{rate:,.0f} {unit}/s, {clock(max(total - done, 0) / rate)} left"
         bar.update(task, completed=done, description=status)
         if not drawn and now - said > _SECONDS_BETWEEN_LINES:
             log.info(f"{title}: {done / total:.0%}, {status}")

@@ -1,6 +1,8 @@
 """The `nin` command: argument parsing and printing. Heavy imports wait inside the commands."""
 
+import os
 import sys
+from pathlib import Path
 
 from nin.console import plain
 from nin.errors import NinError
@@ -9,8 +11,10 @@ from nin.errors import NinError
 def main() -> None:
     from nin.cli.app import app
 
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # the caller has closed it
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(errors="backslashreplace")
     try:
         app(prog_name="nin")
     except NinError as error:

@@ -7,6 +7,7 @@ from typer import Argument
 
 import nin
 from nin.cli.options import Json, Model, option
+from nin.cli.outputs import check_output
 from nin.cli.printing import print_json
 from nin.errors import InputError
 
@@ -21,6 +22,7 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a model as ONNX or for Keras."""
+    check_output(file, model, [data] if data else [], lambda path: path.name != "checkpoint.safetensors")
     facts = nin.load(model, "cpu").export(file, int8=int8, data=data)
     if json:
         print_json({"path": str(file), "bytes": file.stat().st_size} | facts)

@@ -8,11 +8,13 @@ from typer import Argument
 
 import nin
 from nin.cli.options import Data, Device, Json, Model, option
+from nin.cli.outputs import check_output
 from nin.cli.printing import percent, print_json, print_table
 from nin.console import plain
 from nin.errors import InputError
 
 _ROWS = 40  # of a list on a terminal; the JSON has them all
+_COPIES = 4  # of one picture, on a line
 
 
 def evaluate(
@@ -23,6 +25,8 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Measure a model on the test split, else the validation split, else all the data."""
+    if report:
+        check_output(report, model, [data], lambda path: path.suffix.lower() in (".html", ".htm"))
     classifier = nin.load(model, device)
     if report:
         from nin.report.page import report_on
@@ -63,9 +67,9 @@ def inspect(
     print_table(("Class", *found.splits), rows)
     lists = {
         "Skipped": [f"{s['path']}: {s['reason']}" for s in found.skipped],
-        "Duplicates": [" = ".join(group) for group in found.duplicates],
-        "Pictures in two splits": [" = ".join(group) for group in found.across_splits],
-        "Pictures in two classes": [" = ".join(group) for group in found.across_classes],
+        "Duplicates": [_copies(group) for group in found.duplicates],
+        "Pictures in two splits": [_copies(group) for group in found.across_splits],
+        "Pictures in two classes": [_copies(group) for group in found.across_classes],
     }
     lists |= {"Groups in two splits": found.groups_across_splits} if found.groups_across_splits else {}
     print()
@@ -73,6 +77,11 @@ def inspect(
         print(f"{title}: {len(lines):,}", *(f"  {plain(line)}" for line in lines[:_ROWS]), sep="\n")
         if len(lines) > _ROWS:
             print("  ... (--json lists them all)")
+
+
+def _copies(group: list[str]) -> str:
+    line = " = ".join(group[:_COPIES])
+    return line if len(group) <= _COPIES else f"{line} and {len(group) - _COPIES:,} more"
 
 
 def summary(

@@ -11,6 +11,7 @@ import typer
 
 import nin
 from nin.cli.options import Device, Images, Json, Model, option
+from nin.cli.outputs import check_output
 from nin.cli.printing import print_json, spreadsheet_text
 from nin.console import plain
 from nin.errors import InputError, some, unknown
@@ -18,6 +19,7 @@ from nin.errors import InputError, some, unknown
 if TYPE_CHECKING:
     from nin import Classifier, Failure, Prediction
 
+_CSV_START = "path,label,probability,"
 _OVERLAY_SIDES = (256, 2048)  # an overlay has the image's own size, within these
 
 
@@ -31,11 +33,10 @@ def predict(
     device: Device = None,
 ) -> None:
     """Classify images. With --json, a line for each."""
-    from nin.data.tree import has_image_suffix
     from nin.files import replacing
 
-    if csv_file and has_image_suffix(csv_file.name):
-        raise InputError(f"--csv takes the name of the file to write, and {csv_file} is an image. Try --csv out.csv.")
+    if csv_file:
+        check_output(csv_file, model, paths, _holds_predictions)
     _require(paths)
     classifier = nin.load(model, device)
     top, width = min(top, len(classifier.classes)), min(24, max(6, *map(len, classifier.classes)))
@@ -112,6 +113,11 @@ def explain(
                 )
             )
     raise typer.Exit(failed)
+
+
+def _holds_predictions(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(_CSV_START)) == _CSV_START
 
 
 def _require(paths: list[Path]) -> None:

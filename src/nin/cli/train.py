@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from typer import Argument
 import nin
 from nin.cli.options import Data, Device, Json, option
 from nin.cli.printing import print_json, print_table
+from nin.console import discard
 
 
 def train(
@@ -50,7 +52,10 @@ def train(
         resume=resume,
     )
     if os.environ.get("RANK", "0") == "0":
-        print(f"Model:  {out / 'model.safetensors'}\nReport: {out / 'report.html'}")
+        try:
+            print(f"Model:  {out / 'model.safetensors'}\nReport: {out / 'report.html'}", flush=True)
+        except BrokenPipeError:  # the run has succeeded all the same
+            discard(sys.stdout)
 
 
 def demo(

@@ -57,6 +57,15 @@ def decode(source: Source, size: Size | None, value_range: ValueRange | None = N
     return Decoded(to_channels(pixels, channels), original, extremes)
 
 
+def copy_of(image: Image.Image) -> Image.Image:
+    """A copy that decodes as the image does now, whatever becomes of it."""
+    with _opened(image):
+        copy = image.copy()
+        if orientation := image.getexif().get(ExifTags.Base.Orientation):
+            copy.getexif()[ExifTags.Base.Orientation] = orientation
+    return copy
+
+
 def measure(source: Source) -> Size:
     """The upright size, from the header alone."""
     with _opened(source) as image:

@@ -1,15 +1,16 @@
 """The public sets that nin knows by name: where they are, how to tell a copy, and what is safe to do to them."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
-from nin.console import log
 from nin.data.listing import Stack
-from nin.errors import InputError
-from nin.files import cache_folder
+
+
+class Host(NamedTuple):
+    address: str
+    files: dict[str, str]  # SHA-256 by name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +19,14 @@ class NamedSet:
     flip: bool  # a mirrored image keeps its class
     address: str
     files: dict[str, str]  # SHA-256 by name
+    second_host: Host | None = None
     shape: tuple[int, int, int]
     mean: tuple[float, ...] | None = None  # of the training pixels, by channel
     deviation: tuple[float, ...] | None = None
     pixel_sums: tuple[int, ...] = ()  # of the training and the test images, in whatever order and format
 
 
+_KERAS = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 _DIGITS = tuple("0123456789")
 _CIFAR100 = (
     "apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly camel can "
@@ -41,6 +44,9 @@ NAMED_SETS = {
         flip=True,
         address="https://www.cs.toronto.edu/~kriz/",
         files={"cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
+        second_host=Host(
+            _KERAS, {"cifar-10-python.tar.gz": "6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce"}
+        ),
         shape=(32, 32, 3),
         mean=(125.307, 122.95, 113.865),
         deviation=(62.9932, 62.0887, 66.7048),
@@ -51,6 +57,9 @@ NAMED_SETS = {
         flip=True,
         address="https://www.cs.toronto.edu/~kriz/",
         files={"cifar-100-binary.tar.gz": "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"},
+        second_host=Host(
+            _KERAS, {"cifar-100-python.tar.gz": "85cd44d02ba6437773c5bbd22e183051d648de2e7d6b014e1ef29b855ba677a7"}
+        ),
         shape=(32, 32, 3),
         mean=(129.304, 124.07, 112.434),
         deviation=(68.17, 65.392, 70.418),
@@ -85,7 +94,7 @@ NAMED_SETS = {
             "Ankle boot",
         ),
         flip=True,
-        address="https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
+        address=_KERAS,
         files={
             "train-images-idx3-ubyte.gz": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
             "train-labels-idx1-ubyte.gz": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
@@ -118,25 +127,3 @@ def recognise(stack: Stack | None) -> str | None:
     alike = {name: known for name, known in NAMED_SETS.items() if known.shape == stack.shape[1:]}
     total = sum(int(chunk.sum(dtype=np.int64)) for chunk in stack.chunks()) if alike else 0
     return next((name for name, known in alike.items() if total in known.pixel_sums), None)
-
-
-def download(name: str) -> Path:
-    """The set's folder in the cache, after fetching whichever of its files is missing or damaged."""
-    import pooch
-
-    known, folder = NAMED_SETS[name], cache_folder("downloads", name)
-    pooch.get_logger().setLevel("WARNING")
-    with FileLock(folder / ".lock"):
-        for file, checksum in known.files.items():
-            if not (folder / file).exists():
-                log.info(f"Downloading {known.address}{file}")
-            remedy = f"Fetch it another way and put it in {folder}, or pass the path of a local copy."
-            try:
-                pooch.retrieve(known.address + file, f"sha256:{checksum}", file, folder)
-            except OSError as error:
-                raise InputError(
-                    f"Could not download {known.address}{file} ({type(error).__name__}). {remedy}"
-                ) from None
-            except ValueError:
-                raise InputError(f"What {known.address}{file} sent does not match its checksum. {remedy}") from None
-    return folder

@@ -11,7 +11,7 @@ from nin.console import log
 from nin.data.arrays import read_arrays, read_npz
 from nin.data.folders import read_folders
 from nin.data.listing import File, Listing, Skipped
-from nin.data.named import NAMED_SETS, download
+from nin.data.named import NAMED_SETS
 from nin.data.packed import find_packed
 from nin.data.parquet import read_parquet
 from nin.data.table import TABLE_SUFFIXES, read_table
@@ -30,6 +30,8 @@ def open_source(data: Any) -> Listing:
         return read_arrays(data)
     path = Path(data).expanduser()
     if not path.exists() and data in NAMED_SETS:
+        from nin.data.download import download
+
         path = download(str(data))
     if not path.exists() or data == "":
         raise InputError(f"{data} does not exist. Pass a path, or one of the sets {', '.join(NAMED_SETS)}.")

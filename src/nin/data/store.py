@@ -78,7 +78,8 @@ def store_files(
         wanted = index.value_range if isinstance(value_range, type) else value_range
         old_stamps = np.delete(np.frombuffer(index.stamps, np.uint64), list(old.failures))
         usable = np.isnan(old.facts["extremes"][:, 0]) | (wanted == index.value_range)
-        if index.stamps == stamps.tobytes() and usable.all():
+        unchanged = index.stamps == stamps.tobytes() and usable.all()
+        if unchanged and not any(_is_readable(files[i], size) for i in old.failures):
             return old
         _evict_unused(root)
         rows = dict(zip(old_stamps[usable].tolist(), np.flatnonzero(usable).tolist(), strict=True))
@@ -94,6 +95,15 @@ def store_files(
             with suppress(OSError):  # Windows keeps a file that is mapped
                 stale.unlink()
         return _open_entry(entry, size)[1]
+
+
+def _is_readable(file: File, size: Size) -> bool:
+    """A file that failed may only have been out of reach, as when its folder was being renamed."""
+    try:
+        decode(file.read(), size)
+    except ImageError:
+        return False
+    return True
 
 
 def _open_entry(entry: Path, size: Size) -> tuple[_Index, Store]:

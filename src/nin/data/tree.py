@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 from filelock import FileLock
 
+from nin.console import log
 from nin.data.decode import measure
 from nin.data.listing import File, Skipped, printable
 from nin.errors import ImageError, InputError
@@ -105,9 +106,7 @@ def folder_tree(folder: Path, skipped: list[Skipped]) -> Tree:
 def zip_tree(path: Path) -> Tree:
     """A zip is read in place."""
     try:
-        archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
-    except UnicodeDecodeError:
-        raise InputError(f"The names in {path} are not UTF-8. Unpack it and pass the folder.") from None
+        archive = _open_zip(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise InputError(f"{path} is a damaged zip file ({error}). Make or fetch it again.") from None
     check_unpacked(path, sum(member.file_size for member in archive.infolist()))
@@ -131,6 +130,14 @@ def zip_tree(path: Path) -> Tree:
     return dict(sorted(tree.items()))
 
 
+def _open_zip(path: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        log.warning(f"The names in {path} are not UTF-8, so they are read as Western Windows writes them (cp850).")
+        return zipfile.ZipFile(path, metadata_encoding="cp850")
+
+
 def unpacked_tar(path: Path) -> Path:
     """A tar archive has no index, so it is unpacked into the cache, once."""
     key = xxhash.xxh3_64_hexdigest(os.fsencode(disk_file(str(path)).stamp))
@@ -144,8 +151,7 @@ def unpacked_tar(path: Path) -> Path:
                     for member in archive:
                         size += member.size
                         check_unpacked(path, size)
-                        if member.isfile():
-                            archive.extract(member, temporary, filter="data")
+                        _extract(archive, member, temporary)
                 temporary.rename(target)
             except (tarfile.TarError, EOFError, zlib.error) as error:
                 reason = str(error).partition("\n")[0].rstrip(":")
@@ -153,6 +159,32 @@ def unpacked_tar(path: Path) -> Path:
             finally:
                 shutil.rmtree(temporary, ignore_errors=True)
     return target
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
+    """A file or a hard link, and nothing else. Python 3.11.2 has no filter that makes `extract` safe."""
+    if not (member.isfile() or member.islnk()):
+        return
+    target = _below(folder, member.name)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if member.islnk():
+        original = _below(folder, member.linkname)
+        if not original.is_file():
+            raise tarfile.TarError(f"{member.name} is a link to a file that it lacks")
+        if original != target:
+            target.unlink(missing_ok=True)
+            target.hardlink_to(original)
+    elif content := archive.extractfile(member):
+        target.unlink(missing_ok=True)
+        with target.open("wb") as file:
+            shutil.copyfileobj(content, file)
+
+
+def _below(folder: Path, name: str) -> Path:
+    path = Path(os.path.normpath(folder / name.lstrip("/")))
+    if not path.is_relative_to(os.path.normpath(folder)):
+        raise tarfile.TarError(f"{name} would lie outside it")
+    return path
 
 
 def check_unpacked(name: object, size: int) -> None:

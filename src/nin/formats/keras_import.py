@@ -37,6 +37,8 @@ def import_keras(
         raise unknown("data set", dataset, NAMED_SETS)
     if Path(out).suffix != ".safetensors":
         raise InputError(f"The imported model is a .safetensors file; {out} is not named so.")
+    if Path(out).exists() and Path(source).exists() and Path(out).samefile(source):
+        raise InputError(f"{out} is the file to be read. Choose another name for the file to write.")
     try:
         layers, stored_classes = read_keras(Path(source))
         net = KerasNet.of(layers)

@@ -5,6 +5,7 @@ import numpy as np
 from nin.inference.engine import log_softmax
 
 _LIMIT = 20.0  # the temperature stays within this factor of 1
+_SURE = 0.99
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -23,3 +24,13 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
         expected = (np.exp(log_softmax(logits * np.exp(middle))) * logits).sum(1).mean()
         low, high = (low, middle) if expected > target else (middle, high)
     return float(np.exp(-(low + high) / 2))
+
+
+def unsmoothing_temperature(smoothing: float, classes: int) -> float:
+    """With nothing held out: the divisor that takes the surest answer that label smoothing allows to near certainty."""
+    if smoothing == 0:
+        return 1.0
+    wrong = smoothing / classes
+    trained_gap = np.log((1 - smoothing + wrong) / wrong)
+    sure_gap = np.log(_SURE / (1 - _SURE) * (classes - 1))
+    return float(np.clip(trained_gap / sure_gap, 1 / _LIMIT, 1))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from nin.data.decode import Decoded, Source, decode
+from nin.data.decode import Decoded, Source, copy_of, decode
 from nin.data.listing import Skipped, printable
 from nin.data.tree import disk_file, has_image_suffix, is_image, walk
 from nin.errors import ImageError, InputError
@@ -46,6 +46,7 @@ def load(model: str | os.PathLike, device: str | None = None) -> "Classifier":
 class Classifier:
     def __init__(self, engine: Engine, history: Sequence[dict[str, float]] = ()) -> None:
         self.engine = engine
+        self._lent = False  # whether the caller has had the module, and so may have changed it
         self.history = list(history)  # each epoch's metrics, for a model that `train` returned
 
     @property
@@ -58,7 +59,17 @@ class Classifier:
 
     @property
     def module(self) -> "Model":
-        """The PyTorch module: uint8 NHWC images in, calibrated logits and maps out."""
+        """The PyTorch module: uint8 NHWC images in, calibrated logits and maps out. Later answers follow any change."""
+        model = self._model()
+        self._lent = True
+        return model
+
+    def _catch_up(self) -> None:
+        """The engine runs a folded copy. A change made through `.data` leaves no trace, so it is always made anew."""
+        if self._lent:
+            self.engine.refresh()
+
+    def _model(self) -> "Model":
         if (model := getattr(self.engine, "model", None)) is None:
             raise InputError(
                 "This needs the PyTorch model. Pass the run or the .safetensors file, not its ONNX export."
@@ -95,6 +106,7 @@ class Classifier:
             raise InputError(f"The threshold is a probability from 0 to 1, not {threshold}.")
         if full_size:
             require_grid(self.engine)
+        self._catch_up()
         card, done = self.card, 0
         size = card.architecture.size
         if isinstance(images, (list, tuple)):
@@ -146,6 +158,8 @@ class Classifier:
             single = images.ndim < 3 or (bool(ends & {1, 3, 4, spec.channels}) and not grey_batch)
         else:
             single = isinstance(images, (str, bytes, os.PathLike, Image.Image)) or not isinstance(images, Iterable)
+        # A camera refills one buffer, and Pillow moves one image from frame to frame, while earlier ones wait here.
+        may_change = not single and not isinstance(images, (list, tuple, np.ndarray))
         for source in [images] if single else images:
             if isinstance(source, (str, os.PathLike)) and os.path.isdir(source):  # noqa: PTH112
                 unread: list[Skipped] = []
@@ -154,7 +168,7 @@ class Classifier:
                 )
                 yield from (folder.path for folder in unread)
             else:
-                yield _untensored(source)
+                yield _snapshot(_untensored(source)) if may_change else _untensored(source)
 
     def _decoded(self, sources: Iterator[Source], full_size: bool) -> Iterator[list[tuple[Source, Decoded | str]]]:
         spec, value_range = self.card.architecture, self.card.value_range
@@ -176,20 +190,31 @@ class Classifier:
         """Score the data's test split, else its validation split (the run's own, if it has none), else all of it."""
         from nin.inference.evaluation import evaluate, held_out
 
+        self._catch_up()
         return evaluate(self.engine, *held_out(self.engine, data if labels is None else (data, labels)))
 
     def save(self, path: str | os.PathLike, *, half: bool = False) -> Path:
         """Write the model file. With `half`, convolution weights take 16 bits."""
         from nin.formats.safetensors import save_model
 
-        save_model(self.module, Path(path), half)
+        save_model(self._model(), Path(path), half)
         return Path(path)
 
     def export(self, path: str | os.PathLike, *, int8: bool = False, data: Any = None) -> dict[str, Any]:
         """Write `.onnx`, `.h5` or `.safetensors`, and return what was checked. `int8` quantises ONNX on `data`."""
         from nin.inference.export import export
 
-        return export(self, Path(path), int8, data)
+        self._catch_up()
+        return export(self._model(), self.engine, Path(path), int8, data)
+
+
+def _snapshot(source: Any) -> Any:
+    if isinstance(source, Image.Image):
+        try:
+            return copy_of(source)
+        except ImageError:  # it will be reported when its turn comes
+            return source
+    return source.copy() if isinstance(source, np.ndarray) else source
 
 
 def _untensored(value: Any) -> Any:

@@ -14,6 +14,9 @@ class Engine(Protocol):
     seen: dict[str, np.ndarray]
     batch_size: int
 
+    def refresh(self) -> None:
+        """Take up any change to the model's weights or modules."""
+
     def expect(self, images: int) -> None:
         """Learn how many images are coming, where the caller knows."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,25 +11,30 @@ from nin.data.listing import Listing
 from nin.data.sources import open_source
 from nin.errors import InputError, NinError
 from nin.files import replacing
-from nin.inference.classifier import Classifier
-from nin.inference.engine import log_softmax
+from nin.inference.engine import Engine, log_softmax
 from nin.inference.evaluation import evaluate, held_out, load_split
 from nin.inference.onnx_engine import OnnxEngine
 from nin.models.card import Card
+
+if TYPE_CHECKING:
+    from nin.models.model import Model
 
 TOLERANCE = 1e-4
 _CALIBRATION_IMAGES = 512
 _LEAST_INT8_AGREEMENT = 0.5  # under this the file is broken, not just coarse
 
 
-def export(classifier: Classifier, path: Path, int8: bool, data: Any) -> dict[str, Any]:
-    model, suffix = classifier.module, path.suffix.lower()
+def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) -> dict[str, Any]:
+    """`engine` runs `model`."""
+    suffix = path.suffix.lower()
     if suffix not in (".onnx", ".h5", ".safetensors"):
         raise InputError(f"Cannot tell a format from the name {path}. End it in .onnx, .h5 or .safetensors.")
     if int8 != (data is not None) or (int8 and suffix != ".onnx"):
         raise InputError("--int8 and --data go together, for an .onnx file: quantising needs images to measure.")
     if suffix == ".safetensors":
-        classifier.save(path)
+        from nin.formats.safetensors import save_model
+
+        save_model(model, path)
         return {}
     if suffix == ".h5":
         from nin.formats.keras_export import write_keras
@@ -39,17 +44,17 @@ def export(classifier: Classifier, path: Path, int8: bool, data: Any) -> dict[st
     from nin.formats.onnx import quantize, write_onnx
 
     listing = open_source(data) if int8 else None
-    test = held_out(classifier.engine, listing) if listing else None
+    test = held_out(engine, listing) if listing else None
     with replacing(path) as temporary:
         write_onnx(model, temporary)
-        facts: dict[str, Any] = {"largest_difference": _difference(classifier, OnnxEngine(temporary))}
+        facts: dict[str, Any] = {"largest_difference": _difference(engine, OnnxEngine(temporary))}
         if not facts["largest_difference"] <= TOLERANCE:
             raise NinError(
                 f"The export differs from the model by {facts['largest_difference']:.2g}, so it was not kept."
             )
         if listing and test:
-            quantize(temporary, list(_calibration_batches(listing, classifier.card)))
-            before, after = (evaluate(engine, *test) for engine in (classifier.engine, OnnxEngine(temporary)))
+            quantize(temporary, list(_calibration_batches(listing, engine.card)))
+            before, after = (evaluate(one, *test) for one in (engine, OnnxEngine(temporary)))
             agreement = float(np.mean(before.predicted == after.predicted))
             if agreement < _LEAST_INT8_AGREEMENT:
                 raise NinError(f"In int8 only {agreement:.0%} of the answers stay the same, so it was not kept.")
@@ -58,10 +63,10 @@ def export(classifier: Classifier, path: Path, int8: bool, data: Any) -> dict[st
     return facts
 
 
-def _difference(classifier: Classifier, twin: OnnxEngine) -> float:
+def _difference(engine: Engine, twin: OnnxEngine) -> float:
     """In the probabilities, and in the maps relative to their size, since a sure answer would hide an error."""
-    probes = _probes(classifier.card)
-    (logits, maps), twin_maps = classifier.engine(probes), twin(probes)[1]
+    probes = _probes(engine.card)
+    (logits, maps), twin_maps = engine(probes), twin(probes)[1]
     errors = [np.abs(np.exp(log_softmax(logits)) - twin.probabilities(probes)).max()]
     if maps is not None:
         errors.append(np.abs(maps - twin_maps).max() / max(1, np.abs(maps).max()))

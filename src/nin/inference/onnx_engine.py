@@ -59,6 +59,9 @@ class OnnxEngine:
         """The graph's own output, as other programs will read it."""
         return self._session.run(["probabilities"], {"images": pixels})[0]
 
+    def refresh(self) -> None:
+        """A session cannot be changed."""
+
     def expect(self, images: int) -> None:
         """ONNX Runtime runs a long job as it does a short one."""
 

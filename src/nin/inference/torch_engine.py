@@ -25,7 +25,11 @@ class TorchEngine:
         self.batch_size = batch_size(model.card, device)
         self._expected = self._done = 0
         reuse_large_blocks()
-        self._folded = folded(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.refresh()
+
+    def refresh(self) -> None:
+        layout = torch.channels_last
+        self._folded = folded(self.model).to(self.device, memory_format=layout)  # type: ignore[call-overload]
 
     def expect(self, images: int) -> None:
         self._expected = images

@@ -11,7 +11,7 @@ from nin.data.dataset import Dataset
 from nin.data.inspection import Inspection
 from nin.formats import MODEL_FILE
 from nin.formats.safetensors import save_model
-from nin.inference.calibration import fit_temperature
+from nin.inference.calibration import fit_temperature, unsmoothing_temperature
 from nin.inference.evaluation import Evaluation, logits_of, score
 from nin.inference.torch_engine import TorchEngine
 from nin.models.card import Card
@@ -41,6 +41,10 @@ def finish(
     model.card = model.card.replace(
         training=facts | {"dataset": dataset.name, "calibrated": calibrates, "nin": __version__}
     )
+
+    if plan.recipe.calibrate and not calibrates:
+        temperature = unsmoothing_temperature(plan.recipe.label_smoothing, len(model.card.classes))
+        model.card = model.card.replace(temperature=temperature)
 
     evaluation: Evaluation | None = None
     if split := "val" if "val" in splits else "test" if "test" in splits and folder else None:

@@ -11,12 +11,14 @@ from typing import Any
 import msgspec
 import safetensors
 import safetensors.torch
+import xxhash
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from nin.errors import InputError
 from nin.files import PARTIAL, write_whole
 from nin.formats import MODEL_FILE
+from nin.formats.safetensors import checksum
 from nin.training.plan import Plan
 
 RUN_VERSION = 1
@@ -122,7 +124,8 @@ class Run:
         if self.folder:
             facts = {name: value for name, value in vars(checkpoint).items() if name != "tensors"}
             tensors = {name: t.detach().cpu().contiguous() for name, t in checkpoint.tensors.items()}
-            self._write(CHECKPOINT, safetensors.torch.save(tensors, {"nin-checkpoint": json.dumps(facts)}))
+            metadata = {"nin-checkpoint": json.dumps(facts), "checksum": checksum(tensors), "run": self._identity()}
+            self._write(CHECKPOINT, safetensors.torch.save(tensors, metadata))
 
     def restore(self) -> Checkpoint | None:
         if self.folder is None or not (path := self.folder / CHECKPOINT).exists():
@@ -130,9 +133,21 @@ class Run:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                return Checkpoint(**json.loads(file.metadata()["nin-checkpoint"]), tensors=tensors)
+                metadata = file.metadata()
+            checkpoint = Checkpoint(**json.loads(metadata["nin-checkpoint"]), tensors=tensors)
+            if "checksum" in metadata and metadata["checksum"] != checksum(tensors):
+                raise ValueError("its tensors do not match their checksum")
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to start the run afresh.") from None
+        if "run" in metadata and metadata["run"] != self._identity():
+            raise InputError(f"{path} was saved by a run with other data or settings. Delete it to start afresh.")
+        return checkpoint
+
+    def _identity(self) -> str:
+        """A fingerprint of the settings that the run began with."""
+        assert self.folder is not None
+        settings = msgspec.json.decode((self.folder / SETTINGS).read_bytes())
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(settings, order="sorted"))
 
     def log(self, history: list[Row], first: int) -> None:
         """Append the rows from `first` on. From 0, the logs are written anew, which drops what a crash left ahead."""
