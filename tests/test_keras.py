@@ -112,3 +112,9 @@ def test_an_unsound_file_is_refused(tmp_path, trick):
         (tmp_path / "k.h5").write_text("no")
     with pytest.raises(nin.InputError, match={"link": "other files", "huge": "limit"}.get(trick, "damaged")):
         nin.import_keras(tmp_path / "k.h5", tmp_path / "m.safetensors", dataset="cifar10")
+
+
+def test_a_same_pool_that_would_lose_a_row_is_refused(keras, tmp_path):
+    keras_nin(keras, (32, 32), extra=[keras.layers.MaxPooling2D(2, 1, padding="same")]).save(tmp_path / "m.keras")
+    with pytest.raises(nin.InputError, match="wider on one side"):
+        nin.import_keras(tmp_path / "m.keras", tmp_path / "m.safetensors", dataset="cifar10")

@@ -18,6 +18,7 @@ import nin
 from nin.data import dataset
 from nin.data.sources import open_source
 from nin.inference.calibration import unsmoothing_temperature
+from nin.kernels.cpu.arrays import kernel
 
 
 @pytest.fixture
@@ -182,3 +183,17 @@ def test_a_run_outlives_whoever_was_reading(photos, small_toml, tmp_path):
     assert process.returncode == 0 and nin.load(tmp_path).classes == tuple(COLOURS)
     closed = subprocess.run([sys.executable, "-m", "nin", "--version"], preexec_fn=lambda: os.close(1))
     assert closed.returncode == 0
+
+
+@pytest.mark.parametrize("missing", [None, float("nan")])
+def test_a_missing_label_is_no_class(missing):
+    x = blobs(3)[0]
+    with pytest.raises(nin.InputError, match="Label 1 is missing"):
+        open_source((x, ["cat", missing, "dog"]))
+    assert open_source((x, ["None", "nan", "na"])).classes == ("None", "na", "nan")
+
+
+def test_kernels_compile_where_nothing_can_be_cached():
+    namespace = {}
+    exec("def double(x): return 2 * x", namespace)  # with no file, Numba finds no place for it
+    assert kernel(namespace["double"])(21) == 42

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 
@@ -37,6 +38,11 @@ def test_onnx_matches_pytorch_from_the_same_files(name, tmp_path):
     np.testing.assert_allclose(probabilities(twin, paths), probabilities(model, paths), atol=1e-4, rtol=0)
     ours, theirs = (m.predict(paths[0])[0] for m in (model, twin))
     assert (ours.maps is None and theirs.maps is None) or np.allclose(ours.maps, theirs.maps, atol=1e-3, rtol=1e-3)
+
+
+def test_another_process_can_be_handed_it(exported):
+    model, x = nin.load(exported), blobs(2)[0]
+    assert (probabilities(pickle.loads(pickle.dumps(model)), x) == probabilities(model, x)).all()
 
 
 def test_the_file_is_folded_described_and_free_of_paths(exported):

@@ -29,7 +29,7 @@ def read_arrays(data: Any) -> Listing:
         pairs = {"train": data[0], "test": data[1]}
     else:
         pairs = {"train": (data[0], data[1])}
-    return from_stacks({split: (Stack.of(_array(x)), _array(y)) for split, (x, y) in pairs.items()})
+    return from_stacks({split: (Stack.of(_array(x)), _label_array(y)) for split, (x, y) in pairs.items()})
 
 
 def _array(value: Any) -> np.ndarray:
@@ -37,6 +37,16 @@ def _array(value: Any) -> np.ndarray:
         return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except ValueError:
         raise InputError("Images passed as arrays must all have one shape. Resize them, or pass a folder.") from None
+
+
+def _label_array(labels: Any) -> np.ndarray:
+    """Among names, NumPy would turn a missing label into the name "None" or "nan"."""
+    array = _array(labels)
+    if array.dtype.kind == "O" or (array.dtype.kind == "U" and array is not labels):
+        for i, label in enumerate(np.asarray(labels, object).ravel()):
+            if label is None or (not isinstance(label, str) and str(label) in ("nan", "<NA>")):
+                raise InputError(f"Label {i} is missing ({label}). Give it one, or leave that image out.")
+    return array
 
 
 def read_npz(path: Path) -> Listing:

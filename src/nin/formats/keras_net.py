@@ -154,6 +154,8 @@ class KerasNet:
         padding = _same(self.size, window, stride)[0] if same else (0, 0)
         place: Any = "after" if unit.relu else "inside"
         unit.pool = Pool(kind=kind, window=window, stride=stride, ceil=same, padding=padding, place=place)
+        if same and unit.pool.size_after(self.size) != _same(self.size, window, stride)[1]:
+            raise layer.refusal('its "same" padding is wider on one side than on the other')
         self.size = unit.pool.size_after(self.size)
 
 

@@ -16,7 +16,7 @@ from nin.parallel import cores
 
 class OnnxEngine:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path.absolute()
         self._session = self._open(path.read_bytes())  # from bytes, so that the file cannot pull in other files
         metadata = self._session.get_modelmeta().custom_metadata_map
         self.card = Card.from_metadata(metadata, path)
@@ -35,6 +35,10 @@ class OnnxEngine:
                 raise ValueError("its graph does not match its card")
         except (ValueError, LookupError) as error:
             raise InputError(f"{path} is damaged ({error}). Export it again.") from None
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """A session cannot be pickled, so another process opens the file for itself."""
+        return OnnxEngine, (self.path,)
 
     def _open(self, content: bytes) -> Any:
         options = onnxruntime.SessionOptions()

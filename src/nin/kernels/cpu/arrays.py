@@ -15,9 +15,19 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 # Sums may be reordered, so that they vectorise; NaN and infinity keep their meaning, so that a diverged run shows.
-kernel: Any = partial(numba.njit, nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+_compile: Any = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 LANES = 8  # convolutions work on this many channels at a time
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    try:
+        return _compile(function, cache=True, **options)
+    except RuntimeError:  # the installation and the home folder are both read-only
+        return _compile(function, **options)
+
+
+inlined_kernel: Any = partial(kernel, inline="always")
 
 
 @cache

@@ -12,7 +12,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nin.kernels.cpu.arrays import LANES, advanced, features, kernel, lanes_at, load, prefetch, store, strided_kernel
+from nin.kernels.cpu.arrays import (
+    LANES,
+    advanced,
+    features,
+    inlined_kernel,
+    lanes_at,
+    load,
+    prefetch,
+    store,
+    strided_kernel,
+)
 
 _ROWS = 6  # of the output, whose sums stay in registers
 _BLOCK = 256  # columns and depth at a time, so that this much of `b` stays in the cache
@@ -118,12 +128,12 @@ def _multiply(_: Any, a: Any, b: Any, c: Any, add: Any, ahead: Any) -> Any:
     return types.none(a, b, c, types.boolean, ahead), emit
 
 
-@kernel(inline="always")
+@inlined_kernel
 def _following(batch: np.ndarray, i: int, wanted: bool) -> tuple[np.int64, int]:
     return np.int64(batch.ctypes.data) + (i + 1) * batch.strides[0], batch.strides[0] * wanted
 
 
-@kernel(inline="always")
+@inlined_kernel
 def _in_blocks(a: np.ndarray, b: np.ndarray, c: np.ndarray, add: bool, batches: tuple, i: int) -> None:
     """`c = a @ b`, or `+=`, while the matrices after the `i`th of three `batches` come into the cache."""
     x, y, z = batches
