@@ -46,12 +46,13 @@ class KernelPath:
         if self._began_fused is not None:
             images = math.inf if self._began_fused else 0
         self._job = kernels.Job(images=images, graphed=graphed)
+        self._on_gpu = team.device.type == "cuda"
         self._announced = False
 
     @property
     def fused(self) -> bool | None:
-        """Whether the GPU's kernels run the steps. None if that never came up, as on a CPU."""
-        return self._job.fused if self._job.launchers else None
+        """Whether the GPU's kernels run the steps. None on a CPU, which leaves a later GPU free to choose."""
+        return self._job.fused if self._on_gpu or self._job.launchers else None
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
