@@ -132,6 +132,7 @@ def test_each_rank_opens_only_its_own_gpu(monkeypatch):
     assert group.init_process_group.call_args.kwargs["timeout"] > timedelta(hours=1)
 
 
+@pytest.mark.filterwarnings("ignore:Grad strides")
 def test_ranks_train_a_backbone_whose_own_head_never_runs():
     network = nin.create_model(on_backbone("mobilenetv3_small_050"), size=32)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

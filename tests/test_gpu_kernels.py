@@ -49,7 +49,15 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(2)).to(DEVICE)
 
 
-def assert_as_plain(network, x, tolerance=1e-4):
+def assert_gradients_near(ours, exact):
+    """Each within 1e-4 of its norm. One that cancels, as a bias does under batch norm, is held to the largest's."""
+    largest = max(truth.norm() for truth in exact)
+    for found, truth in zip(ours, exact, strict=True):
+        cancels = truth.norm() < 1e-6 * largest
+        assert (found - truth).norm() <= 1e-4 * (largest if cancels else truth.norm())
+
+
+def assert_as_plain(network, x):
     """The output, every gradient and the running statistics, against the plain modules in float64."""
     exact = copy.deepcopy(network).double()
     torch.manual_seed(1)
@@ -58,7 +66,8 @@ def assert_as_plain(network, x, tolerance=1e-4):
     with kernels.plain_modules():
         plain = outputs(exact, exact, x.double())
     assert is_fused(ours[0]) and not is_fused(plain[0])
-    assert_near([*ours, *network.buffers()], [*plain, *exact.buffers()], tolerance)
+    assert_near([ours[0], *network.buffers()], [plain[0], *exact.buffers()], 1e-4)
+    assert_gradients_near(ours[1:], plain[1:])
 
 
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "maxout"])
@@ -203,7 +212,7 @@ def test_second_derivatives(block):
     x, fused = randn(3, 3, 6, 6), []
     ours = outputs(penalty, block, x)
     with kernels.plain_modules():
-        assert_near(ours, outputs(penalty, block, x), 1e-2)
+        assert_gradients_near(ours, outputs(penalty, block, x))
     assert fused == [True, False] and block.get_submodule("0.norm1").num_batches_tracked == 2
 
 
