@@ -19,7 +19,7 @@ ARCHITECTURE = '[[blocks]]\nwindow = 4\nstride = 4\nwidths = [32, 32, "classes"]
 IN_MEMORY = [
     sys.executable,
     "-c",
-    "from nin import cli; from nin.data import store; store.MEMORY_BYTES = 1 << 40; cli.main()",
+    "from nin import cli; from nin.data.images import store; store.MEMORY_BYTES = 1 << 40; cli.main()",
 ]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 import nin
-from nin.data import decode
+from nin.data.images import decode
 
 pillow_heif.register_heif_opener()
 

@@ -12,7 +12,7 @@ from helpers import SMALL, blobs
 
 import nin
 from nin import devices, kernels
-from nin.data.augmentation import DRAWS, Augmentation
+from nin.data.augment_spec import DRAWS, Augmentation
 from nin.models.card import Card
 from nin.models.model import Model
 from nin.models.spec import Architecture, Block, Pool

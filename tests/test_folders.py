@@ -10,9 +10,8 @@ from helpers import cli, noise, save, write_files
 from PIL import Image
 
 import nin
-from nin.data import tree
 from nin.data.dataset import load
-from nin.data.sources import open_source
+from nin.data.sources import open_source, tree
 
 BOTH = {"cat": 1, "dog": 1}
 
@@ -120,7 +119,7 @@ def test_copies_are_found_across_splits_classes_and_formats(tmp_path):
 
 
 def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
-    from nin.data import store
+    from nin.data.images import store
 
     write_files(tmp_path, "cat/a.png", "cat/b.png", "dog/c.png")
     before = sorted(tmp_path.rglob("*"))

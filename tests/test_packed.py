@@ -22,8 +22,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nin
-from nin.data import named, store
+from nin.data import named
 from nin.data.dataset import load, typical_size
+from nin.data.images import store
 from nin.data.sources import open_source
 from nin.training.recipes import find_recipe
 

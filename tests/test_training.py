@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nin
-from nin.data.augment import augment
-from nin.data.augmentation import Augmentation
+from nin.data.augment_batch import augment
+from nin.data.augment_spec import Augmentation
 from nin.models.spec import Architecture, Block, Head
 from nin.models.table import ARCHITECTURES
 from nin.training import muon, path

@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from nin import layers
-    from nin.data.decode import read_image
+    from nin.data.images.decode import read_image
     from nin.data.inspection import inspect
     from nin.errors import ImageError, InputError, NinError, TrainingError
     from nin.formats.keras_import import import_keras
@@ -37,7 +37,7 @@ __all__ = [
 
 # Each name is imported when it is first used, so that `import nin` does not wait for PyTorch.
 _HOMES = {
-    "data.decode": ("read_image",),
+    "data.images.decode": ("read_image",),
     "data.inspection": ("inspect",),
     "errors": ("ImageError", "InputError", "NinError", "TrainingError"),
     "formats.keras_import": ("import_keras",),

@@ -12,7 +12,7 @@ def check_output(
     output: Path, model: str, data: Iterable[str | Path], is_earlier_output: Callable[[Path], bool]
 ) -> None:
     """Refuse to replace the model, a file of its run, an image, or anything among the data but an earlier output."""
-    from nin.data.tree import has_image_suffix
+    from nin.data.sources.tree import has_image_suffix
 
     if has_image_suffix(output.name):
         raise InputError(f"{output} is an image, by its name. Choose another for the file to write.")

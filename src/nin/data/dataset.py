@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
-from nin.data.decode import Size, measure, to_channels
-from nin.data.depth import ValueRange, set_range
+from nin.data.images.decode import Size, measure, to_channels
+from nin.data.images.depth import ValueRange, set_range
+from nin.data.images.store import AnyRange, Store, stack_range, store_files, store_stacks
 from nin.data.listing import Listing, Part, Skipped
-from nin.data.store import AnyRange, Store, stack_range, store_files, store_stacks
 from nin.errors import ImageError, InputError
 from nin.parallel import mapped
 

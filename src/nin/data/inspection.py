@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nin.data.dataset import Dataset, load, typical_size, working_size
-from nin.data.duplicates import find_copies
+from nin.data.images.copies import find_copies
 from nin.data.sources import open_source
 from nin.data.splits import with_validation
 from nin.errors import InputError, some

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from nin.data.dataset import Dataset, Images
-from nin.data.duplicates import components, copy_pairs, equal_pairs
+from nin.data.images.copies import components, copy_pairs, equal_pairs
 from nin.files import cache_folder, write_whole
 
 Holdout = Literal["stratified", "last", "svhn"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from nin.data.augmentation import Augmentation
+from nin.data.augment_spec import Augmentation
 from nin.models.spec import Architecture, Block, Head, Pool
 from nin.models.table import ARCHITECTURES
 from nin.training.recipe import Init, Recipe

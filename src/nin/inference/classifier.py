@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from nin.data.decode import Decoded, Source, copy_of, decode
+from nin.data.images.decode import Decoded, Source, copy_of, decode
 from nin.data.listing import Skipped, printable
-from nin.data.tree import disk_file, has_image_suffix, is_image, walk
+from nin.data.sources.tree import disk_file, has_image_suffix, is_image, walk
 from nin.errors import ImageError, InputError
 from nin.formats import locate
 from nin.inference.engine import Engine

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nin.data.decode import decode
+from nin.data.images.decode import decode
 from nin.data.listing import Listing
 from nin.data.sources import open_source
 from nin.errors import InputError, NinError

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nin.data.decode import Size
+from nin.data.images.decode import Size
 from nin.errors import InputError
 from nin.inference.engine import Engine
 from nin.models.card import Grid

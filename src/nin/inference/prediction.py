@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nin.data.decode import Source, decode
+from nin.data.images.decode import Source, decode
 from nin.errors import InputError, unknown
 from nin.inference import pictures
 from nin.inference.engine import log_softmax

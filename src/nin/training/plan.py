@@ -2,9 +2,9 @@
 
 import math
 
-from nin.data.augmentation import Augmentation
+from nin.data.augment_spec import Augmentation
 from nin.data.dataset import Dataset, working_size
-from nin.data.decode import Size
+from nin.data.images.decode import Size
 from nin.data.named import NAMED_SETS
 from nin.models.card import Card
 from nin.models.spec import Architecture

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
-from nin.data.augmentation import Augmentation
+from nin.data.augment_spec import Augmentation
 from nin.data.splits import Holdout
 from nin.models.card import Preprocessing
 from nin.records import Fraction, NonNegative, Positive, Record

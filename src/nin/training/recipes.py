@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from nin.data.augmentation import Augmentation
+from nin.data.augment_spec import Augmentation
 from nin.errors import unknown
 from nin.records import read_toml
 from nin.training.recipe import Curve, Init, Recipe

@@ -8,7 +8,7 @@ import numpy as np
 
 from nin.console import log
 from nin.data.dataset import Dataset, load, typical_size
-from nin.data.decode import Size
+from nin.data.images.decode import Size
 from nin.data.listing import Listing
 from nin.data.splits import default_fraction, with_validation
 from nin.errors import InputError, some

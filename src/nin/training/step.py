@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nin import kernels
-from nin.data.augment import augment
+from nin.data.augment_batch import augment
 from nin.models.model import Model
 from nin.training.distributed import Team
 from nin.training.feed import Batch

@@ -12,7 +12,7 @@ import torch
 from nin import __version__
 from nin.console import log
 from nin.data.dataset import Dataset
-from nin.data.decode import Size
+from nin.data.images.decode import Size
 from nin.data.inspection import Inspection, inspect_dataset
 from nin.data.sources import open_source
 from nin.errors import InputError, TrainingError

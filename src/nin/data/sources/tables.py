@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from nin.data.listing import File, Listing, Sample, Skipped, split_named
-from nin.data.tree import Tree, has_image_suffix
+from nin.data.sources.tree import Tree, has_image_suffix
 from nin.errors import InputError, some
 
 TABLE_SUFFIXES = (".csv", ".tsv")

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nin.data.augmentation import Augmentation
+from nin.data.augment_spec import Augmentation
 
 
 def augment(x: Tensor, draws: Tensor, spec: Augmentation) -> Tensor:

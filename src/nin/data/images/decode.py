@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from nin.data.depth import ValueRange, to_uint8
+from nin.data.images.depth import ValueRange, to_uint8
 from nin.errors import ImageError
 
 MAX_PIXELS = 160_000_000

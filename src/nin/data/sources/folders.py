@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from nin.data.listing import File, Listing, Sample, Skipped, split_named
-from nin.data.tree import Tree
+from nin.data.sources.tree import Tree
 from nin.errors import InputError, some
 
 Entries = list[tuple[tuple[str, ...], File]]  # the folders that remain above a file, and the file

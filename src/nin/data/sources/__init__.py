@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from nin.console import log
-from nin.data.arrays import read_arrays, read_npz
-from nin.data.folders import read_folders
 from nin.data.listing import File, Listing, Skipped
 from nin.data.named import NAMED_SETS
-from nin.data.packed import find_packed
-from nin.data.parquet import read_parquet
-from nin.data.table import TABLE_SUFFIXES, read_table
-from nin.data.tree import Tree, disk_file, folder_tree, has_image_suffix, is_image, unpacked_tar, zip_tree
+from nin.data.sources.arrays import read_arrays, read_npz
+from nin.data.sources.folders import read_folders
+from nin.data.sources.parquet import read_parquet
+from nin.data.sources.public_formats import find_packed
+from nin.data.sources.tables import TABLE_SUFFIXES, read_table
+from nin.data.sources.tree import Tree, disk_file, folder_tree, has_image_suffix, is_image, unpacked_tar, zip_tree
 from nin.errors import InputError, some
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")

@@ -12,7 +12,7 @@ from natsort import natsorted
 
 from nin.data.listing import SPLITS, Listing, Part, Stack, chunk_rows, split_named
 from nin.data.named import NAMED_SETS, recognise
-from nin.data.tree import check_unpacked
+from nin.data.sources.tree import check_unpacked
 from nin.errors import InputError, some
 
 MAX_IMAGE_BYTES = 1 << 30

@@ -13,7 +13,7 @@ import xxhash
 from filelock import FileLock
 
 from nin.console import log
-from nin.data.decode import measure
+from nin.data.images.decode import measure
 from nin.data.listing import File, Skipped, printable
 from nin.errors import ImageError, InputError
 from nin.files import cache_folder

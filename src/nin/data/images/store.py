@@ -21,8 +21,8 @@ import xxhash
 from filelock import FileLock
 
 from nin.console import progress
-from nin.data.decode import Size, decode
-from nin.data.depth import ValueRange, array_range, set_range, to_uint8
+from nin.data.images.decode import Size, decode
+from nin.data.images.depth import ValueRange, array_range, set_range, to_uint8
 from nin.data.listing import File, Stack
 from nin.errors import ImageError, InputError
 from nin.files import cache_folder, write_whole

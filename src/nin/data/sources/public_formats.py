@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nin.data.arrays import from_stacks
 from nin.data.listing import File, Listing, Part, Stack
 from nin.data.named import NAMED_SETS
-from nin.data.pickled import text, unpickle
-from nin.data.tree import Tree
+from nin.data.sources.arrays import from_stacks
+from nin.data.sources.safe_pickle import text, unpickle
+from nin.data.sources.tree import Tree
 from nin.errors import InputError
 
 MAX_BYTES = 4 << 30  # of one array, which these formats need in memory

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nin.data.listing import File, Listing, Sample, Skipped, split_named
-from nin.data.tree import check_unpacked
+from nin.data.sources.tree import check_unpacked
 from nin.errors import ImageError, InputError, some
 
 

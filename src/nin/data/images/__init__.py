@@ -1,0 +1,1 @@
+"""From one file to pixels, and from many to a store: decoding, bit depth, copies."""
