@@ -111,7 +111,7 @@ def folder_features(name, images, classes, shape, size):
     row(
         f"{name}: eval with its report",
         ["eval", out, folder, "--report", fresh(".html")],
-        lambda: report_on(model, folder, fresh(".html")),
+        lambda: report_on(model, model.evaluate(folder), fresh(".html")),
         classified,
     )
 

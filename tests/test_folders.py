@@ -157,7 +157,7 @@ def test_deep_images_share_one_rule(tmp_path, dark, light, rule):
     for _ in ("decoded", "cached"):
         dataset = load(open_source(tmp_path), (8, 8))
         low, high = dataset.splits["train"].pixels(slice(None))[:, 0, 0, 0]
-        assert dataset.value_range == rule and low < 10 and high > 245
+        assert dataset.tones.value_range == rule and low < 10 and high > 245
 
 
 def test_archives_past_the_limit_or_damaged_are_refused(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn import metrics
 
 import nin
-from nin.data.dataset import load
+from nin.data.dataset import load, with_kin
 from nin.data.sources import open_source
 from nin.inference.calibration import fit_temperature
 from nin.inference.evaluation import score
@@ -98,7 +98,8 @@ def test_metrics_match_scikit_learn(seed, count):
     dataset = load(open_source((np.zeros((count, 1, 1), np.uint8), np.array(classes)[labels])), (1, 1)).with_classes(
         classes
     )
-    result, predicted = score([logits[:5], logits[5:]], dataset.splits["train"], "test", classes, {}), logits.argmax(1)
+    dataset = with_kin(dataset)
+    result, predicted = score([logits[:5], logits[5:]], dataset.splits["train"], "test", dataset), logits.argmax(1)
     expected = metrics.precision_recall_fscore_support(labels, predicted, labels=range(3), zero_division=np.nan)
     np.testing.assert_allclose(
         np.array([(s.precision, s.recall, s.f1, s.count) for s in result.classes], float).T, expected

@@ -1,6 +1,9 @@
 """Import and export against real Keras."""
 
+import io
 import json
+import re
+import zipfile
 
 import h5py
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 from helpers import cli, probabilities, untrained
 
 import nin
+from nin.formats import keras_file
 from nin.models.spec import Head
 from nin.models.table import ARCHITECTURES, adapted
 
@@ -114,7 +118,46 @@ def test_an_unsound_file_is_refused(tmp_path, trick):
         nin.import_keras(tmp_path / "k.h5", tmp_path / "m.safetensors", dataset="cifar10")
 
 
-def test_a_same_pool_that_would_lose_a_row_is_refused(keras, tmp_path):
-    keras_nin(keras, (32, 32), extra=[keras.layers.MaxPooling2D(2, 1, padding="same")]).save(tmp_path / "m.keras")
-    with pytest.raises(nin.InputError, match="wider on one side"):
-        nin.import_keras(tmp_path / "m.keras", tmp_path / "m.safetensors", dataset="cifar10")
+@pytest.mark.parametrize(("kind", "window", "stride"), [("Max", 2, 1), ("Average", 2, 1), ("Average", 4, 3)])
+def test_a_same_pool_with_more_padding_on_one_side(keras, tmp_path, kind, window, stride):
+    pool = getattr(keras.layers, f"{kind}Pooling2D")(window, stride, padding="same")
+    theirs, x = keras_nin(keras, (30, 26), extra=[pool]), pixels((30, 26))
+    theirs.save(tmp_path / "k.keras")
+    ours = nin.load(nin.import_keras(tmp_path / "k.keras", tmp_path / "m.safetensors", dataset="cifar10"))
+    before = keras.Sequential(theirs.layers[:-3]).predict((x - MEAN) / STD, verbose=0)
+    # TensorFlow's rule, written out: Keras on PyTorch repeats the edge under a wide mean.
+    sizes = [-(-side // stride) for side in before.shape[1:3]]
+    pads = [max(0, (n - 1) * stride + window - side) for n, side in zip(sizes, before.shape[1:3], strict=True)]
+    padded = np.pad(before, [(0, 0), *((p // 2, p - p // 2) for p in pads), (0, 0)], constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (window, window), (1, 2))[:, ::stride, ::stride]
+    expected = (np.nanmax if kind == "Max" else np.nanmean)(windows, (4, 5))
+    np.testing.assert_allclose([p.maps for p in ours.predict(x)], expected.transpose(0, 3, 1, 2), atol=1e-4)
+    if window == 2:
+        np.testing.assert_allclose(probabilities(ours, x), theirs.predict((x - MEAN) / STD, verbose=0), atol=1e-5)
+    if kind == "Max":
+        assert ours.export(tmp_path / "m.onnx")["largest_difference"] < 1e-4
+
+
+def test_weights_as_tensorflow_2_13_files_them(keras, tmp_path):
+    theirs, x = keras_nin(keras, (16, 16), norm=True), pixels((16, 16))
+    theirs.save(tmp_path / "new.keras")
+    with zipfile.ZipFile(tmp_path / "new.keras") as new, zipfile.ZipFile(tmp_path / "old.keras", "w") as old:
+        with h5py.File(weights := io.BytesIO(new.read("model.weights.h5")), "r+") as file:
+            for name in list(file["layers"]):
+                doubled = re.sub(r"(?<=_)\d+$", lambda number: str(2 * int(number[0])), name)
+                file.move(f"layers/{name}", f"_layer_checkpoint_dependencies/{doubled}")
+        old.writestr("model.weights.h5", weights.getvalue())
+        old.writestr("config.json", new.read("config.json"))
+    ours = nin.load(nin.import_keras(tmp_path / "old.keras", tmp_path / "m.safetensors", dataset="cifar10"))
+    np.testing.assert_allclose(probabilities(ours, x), theirs.predict((x - MEAN) / STD, verbose=0), atol=1e-5)
+
+
+def test_a_file_on_which_hdf5_loops_is_refused(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "k.h5", "w") as file:
+        file.attrs["model_config"] = "{}"
+    content = (tmp_path / "k.h5").read_bytes()
+    heap = content.index(b"GCOL") + 16  # an object of no length at the start of the heap of strings
+    (tmp_path / "k.h5").write_bytes(content[:heap] + bytes(64) + content[heap + 64 :])
+    monkeypatch.setattr(keras_file, "_SECONDS", 2)
+    with pytest.raises(nin.InputError, match="damaged"):
+        nin.import_keras(tmp_path / "k.h5", tmp_path / "m.safetensors", dataset="cifar10")

@@ -58,7 +58,7 @@ def test_a_training_report_with_awkward_names(tmp_path):
 def test_a_thousand_classes_stay_readable(tmp_path):
     model = untrained(SMALL.replace(classes=1000, size=(8, 8)))
     x = np.random.default_rng(0).integers(256, size=(2000, 8, 8, 3), dtype=np.uint8)
-    report_on(model, (x, np.array(model.classes * 2)), tmp_path / "report.html")
+    report_on(model, model.evaluate(x, np.array(model.classes * 2)), tmp_path / "report.html")
     facts = rendered(tmp_path / "report.html")
     assert (facts["rows"], facts["broken"], facts["overflow"]) == (1000, 0, 0) and facts["height"] < 5000
     assert (tmp_path / "report.html").stat().st_size < 1_000_000

@@ -5,13 +5,13 @@ from helpers import noise, save, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nin.data.dataset import load
+from nin.data.dataset import load, with_kin
 from nin.data.sources import open_source
 from nin.data.splits import with_validation
 
 
 def split(data, fraction=0.25, rule="stratified"):
-    return with_validation(load(open_source(data), (4, 4)), fraction, rule)
+    return with_validation(with_kin(load(open_source(data), (4, 4))), fraction, rule)
 
 
 def sides(dataset):

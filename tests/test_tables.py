@@ -72,7 +72,7 @@ def test_every_spelling_reads_as_the_clean_file(root, text):
         ("a,b,c\nimg/a.png,cat,1\n", "no row of headings"),
         (CLEAN.replace("img/", "gone/"), "no such file"),
         ("path,split\nimg/a.png,train\n", "no row of headings"),
-        ("", "no row of headings"),
+        ("", "No column"),
     ],
 )
 def test_an_ambiguous_table_names_the_cause(root, text, message):

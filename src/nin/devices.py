@@ -1,5 +1,6 @@
 """Which device to compute on, and in what precision."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -8,6 +9,10 @@ import torch
 from torch.backends import cudnn
 
 from nin.errors import InputError
+
+# OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def choose_device(name: str | None = None, gpu: int | None = None) -> torch.device:

@@ -1,8 +1,11 @@
 """The errors that nin raises on purpose. Each message gives the cause and the remedy."""
 
 import difflib
-from collections.abc import Collection, Iterable
+import os
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 
 class NinError(Exception):
@@ -17,6 +20,38 @@ class InputError(NinError, ValueError):
 
 class ImageError(InputError):
     """One image that cannot be read."""
+
+
+class Way(NamedTuple):
+    """One way to read data that could mean several things."""
+
+    when: str
+    options: Sequence[str] = ()
+    inside: str | None = None  # a path below the data, to pass in its place
+
+
+class LayoutError(InputError):
+    """Data that cannot be read without the user's word: what was seen, and a command for each way to read it."""
+
+    def __init__(self, seen: str, ways: Sequence[Way] = ()) -> None:
+        super().__init__(seen, ways)
+        self.seen, self.ways = seen, list(ways)
+        self.data, self.command = "DATA", ["nin", "inspect", "DATA"]
+
+    def offering(self, more: Iterable[Way]) -> "LayoutError":
+        return LayoutError(self.seen, [*self.ways, *more])
+
+    def lines(self) -> list[str]:
+        lines = [self.seen]
+        for way in self.ways:
+            command = [*self.command, *way.options]
+            if way.inside:
+                command[command.index(self.data, 2)] = os.path.join(self.data, way.inside)  # noqa: PTH118
+            lines += [f"{way.when}:", f"  {shlex.join(command)}"]
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
 
 
 class TrainingError(NinError, RuntimeError):

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from nin.console import plain
-from nin.errors import NinError
+from nin.errors import LayoutError, NinError
 
 
 def main() -> None:
@@ -17,6 +17,11 @@ def main() -> None:
         getattr(sys, name).reconfigure(errors="backslashreplace")
     try:
         app(prog_name="nin")
+    except LayoutError as error:
+        if sys.argv[1] in ("train", "inspect", "eval") and error.data in sys.argv[2:]:
+            error.command = ["nin", *sys.argv[1:]]
+        print("error:", "\n".join(map(plain, error.lines())), file=sys.stderr)
+        sys.exit(error.exit_code)
     except NinError as error:
         print(f"error: {plain(error)}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -7,7 +7,19 @@ from typing import Annotated
 from typer import Argument
 
 import nin
-from nin.cli.options import Data, Device, Json, Model, option
+from nin.cli.options import (
+    Data,
+    Device,
+    Exclude,
+    GroupPattern,
+    Groups,
+    Json,
+    LabelPattern,
+    Labels,
+    Model,
+    SingleLabel,
+    option,
+)
 from nin.cli.outputs import check_output
 from nin.cli.printing import percent, print_json, print_table
 from nin.console import plain
@@ -23,17 +35,30 @@ def evaluate(
     json: Json = False,
     report: Annotated[Path | None, option("Write the HTML report too.", metavar="FILE.html")] = None,
     device: Device = None,
+    labels: Labels = None,
+    groups: Groups = None,
+    label_pattern: LabelPattern = None,
+    group_pattern: GroupPattern = None,
+    exclude: Exclude = None,
+    single_label: SingleLabel = False,
 ) -> None:
-    """Measure a model on the test split, else the validation split, else all the data."""
+    """Measure a model on the test split, else the validation split, else the images that are new to it."""
     if report:
         check_output(report, model, [data], lambda path: path.suffix.lower() in (".html", ".htm"))
     classifier = nin.load(model, device)
+    result = classifier.evaluate(
+        data,
+        labels=labels,
+        groups=groups,
+        label_pattern=label_pattern,
+        group_pattern=group_pattern,
+        exclude=exclude,
+        single_label=single_label,
+    )
     if report:
         from nin.report.page import report_on
 
-        result = report_on(classifier, data, report)
-    else:
-        result = classifier.evaluate(data)
+        report_on(classifier, result, report)
     if json:
         print_json(result.to_dict())
         return
@@ -56,13 +81,29 @@ def inspect(
     data: Data,
     json: Json = False,
     val: Annotated[float, option("Show the split that `train` would make at this fraction.")] = 0.0,
+    labels: Labels = None,
+    groups: Groups = None,
+    label_pattern: LabelPattern = None,
+    group_pattern: GroupPattern = None,
+    exclude: Exclude = None,
+    single_label: SingleLabel = False,
 ) -> None:
     """Count a data set's images, and find broken files and duplicates."""
-    found = nin.inspect(data, val)
+    found = nin.inspect(
+        data,
+        val,
+        labels=labels,
+        groups=groups,
+        label_pattern=label_pattern,
+        group_pattern=group_pattern,
+        exclude=exclude,
+        single_label=single_label,
+    )
     if json:
         print_json(asdict(found))
         return
-    print(found.headline(), "Median size {}x{}\n".format(*found.sizes["median"]), sep="\n")
+    print(found.headline(), "Median size {}x{}".format(*found.sizes["median"]), sep="\n")
+    print(*map(plain, found.account()), "", sep="\n")
     rows = ((name, *(counts.get(name, 0) for counts in found.splits.values())) for name in found.classes)
     print_table(("Class", *found.splits), rows)
     lists = {

@@ -9,7 +9,7 @@ Data = Annotated[
     str,
     Argument(
         metavar="DATA",
-        help="Class folders, a zip, a CSV, parquet, .npz, CIFAR, IDX or SVHN files; "
+        help="Class folders, a zip, a table, parquet, .npz, CIFAR, IDX or SVHN files; "
         "or cifar10, cifar100, mnist, fashion-mnist or svhn.",
     ),
 ]
@@ -21,3 +21,18 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def option(help: str, *names: str, **settings: Any) -> Any:
     return Option(*names, help=help, show_default=False, **settings)
+
+
+Labels = Annotated[str | None, option("The table's column of labels.", metavar="COLUMN")]
+Groups = Annotated[
+    str | None,
+    option("The column of patients, clips or the like, which a split keeps whole; or none.", metavar="COLUMN"),
+]
+LabelPattern = Annotated[
+    str | None, option("Its bracket finds the label in each path below DATA, as in '(cat|dog)'.", metavar="REGEX")
+]
+GroupPattern = Annotated[str | None, option("Its bracket finds the group in each path below DATA.", metavar="REGEX")]
+Exclude = Annotated[
+    list[str] | None, option("Leave out the files or folders with this path or name. May be repeated.", metavar="GLOB")
+]
+SingleLabel = Annotated[bool, option("A cell is one label, even if it looks like a list.", "--single-label")]

@@ -141,7 +141,12 @@ def _results(
 
 
 def _fields(prediction: "Prediction") -> dict[str, Any]:
-    return {"path": prediction.path, "label": prediction.label, "confidence": prediction.confidence}
+    return {
+        "path": prediction.path,
+        "label": prediction.label,
+        "confidence": prediction.confidence,
+        "unsure": prediction.unsure,
+    }
 
 
 def _free_names(folder: Path, stem: str, copies: dict[str, int]) -> tuple[Path, Path]:

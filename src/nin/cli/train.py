@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument
 
 import nin
-from nin.cli.options import Data, Device, Json, option
+from nin.cli.options import Data, Device, Exclude, GroupPattern, Groups, Json, LabelPattern, Labels, SingleLabel, option
 from nin.cli.printing import print_json, print_table
 from nin.console import discard
 
@@ -32,6 +32,12 @@ def train(
     init: Annotated[str | None, option("Fine-tune this model.", metavar="MODEL")] = None,
     backbone: Annotated[str | None, option("Build on a pretrained timm network, such as resnet18.a1_in1k.")] = None,
     resume: Annotated[bool, option("Go on from the run's last checkpoint.", "--resume")] = False,
+    labels: Labels = None,
+    groups: Groups = None,
+    label_pattern: LabelPattern = None,
+    group_pattern: GroupPattern = None,
+    exclude: Exclude = None,
+    single_label: SingleLabel = False,
 ) -> None:
     """Train a classifier. What you leave out is chosen from the data."""
     nin.train(
@@ -50,6 +56,12 @@ def train(
         init=init,
         backbone=backbone,
         resume=resume,
+        labels=labels,
+        groups=groups,
+        label_pattern=label_pattern,
+        group_pattern=group_pattern,
+        exclude=exclude,
+        single_label=single_label,
     )
     if os.environ.get("RANK", "0") == "0":
         try:

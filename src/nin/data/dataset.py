@@ -1,16 +1,19 @@
 """A listing with its images decoded."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
 
+from nin.data.clips import find_clips
+from nin.data.images.copies import components, equal_pairs, find_pictures
 from nin.data.images.decode import Size, measure, to_channels
-from nin.data.images.depth import ValueRange, set_range
-from nin.data.images.store import AnyRange, Store, stack_range, store_files, store_stacks
+from nin.data.images.store import Store, is_deep, misfits, stack_levels, store_files, store_stacks
+from nin.data.images.tones import Tones, choose_tones
 from nin.data.listing import Listing, Part, Skipped
+from nin.data.reading import Reading
 from nin.errors import ImageError, InputError
 from nin.parallel import mapped
 
@@ -29,6 +32,7 @@ class Images:
     places: np.ndarray  # in the part
     labels: np.ndarray
     channels: int
+    pictures: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # by row; copies share a number
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -45,6 +49,24 @@ class Images:
     def fact(self, name: str) -> np.ndarray:
         return self.store.facts[name][self.rows]
 
+    def picture_numbers(self) -> np.ndarray:
+        return self.pictures[self.rows]
+
+    def kin(self, *names: Sequence[str]) -> np.ndarray:
+        """A number for each image, shared by its copies and its group, and by whatever else `names` joins."""
+        pairs = [equal_pairs(self.picture_numbers())]
+        pairs += [self.named_alike(given) for given in (self.part.groups, *names)]
+        return components(len(self), np.concatenate(pairs))
+
+    def named_alike(self, names: Sequence[str]) -> np.ndarray:
+        """Pairs of images with one name. `names` has an entry for each place of the part, and "" joins nothing."""
+        if not any(names):
+            return np.empty((0, 2), int)
+        numbers = {"": 0}
+        own = np.array([numbers.setdefault(name, len(numbers)) for name in names])[self.places]
+        pairs = equal_pairs(own)
+        return pairs[own[pairs[:, 0]] != 0]
+
     def name(self, i: int) -> str:
         place = self.places[i]
         return self.part.files[place].name if self.part.files else f"{self.split}[{place}]"
@@ -56,11 +78,13 @@ class Dataset:
     splits: dict[str, Images]
     size: Size
     channels: int
-    value_range: ValueRange | None
+    tones: Tones
     skipped: list[Skipped]
     name: str | None
     numbered: bool
     origin: str
+    reading: Reading
+    notes: list[str]
 
     def counts(self, split: str) -> np.ndarray:
         return np.bincount(self.splits[split].labels, minlength=len(self.classes))
@@ -119,29 +143,31 @@ def load(
     listing: Listing,
     size: Size,
     channels: int | None = None,
-    value_range: ValueRange | type[AnyRange] | None = AnyRange,
+    tones: Tones | None = None,
+    checked: Collection[str] = ("test",),
 ) -> Dataset:
-    """Decode every split. Unless given, the channels and value range come from images outside the test split."""
+    """Decode every split. Unless given, the channels and the tones come from images outside the test split.
 
-    def stored(split: str, value_range: ValueRange | type[AnyRange] | None) -> Store:
+    In the `checked` splits, an image that the tones would spoil is skipped.
+    """
+
+    def stored(split: str, tones: Tones | None) -> Store:
         part = listing.parts[split]
         if part.files:
-            return store_files(part.files, f"{listing.origin} {split}", size, value_range)
-        assert not isinstance(value_range, type)
-        return store_stacks(part.stacks, size, value_range)
+            return store_files(part.files, f"{listing.origin} {split}", size, tones)
+        return store_stacks(part.stacks, size, tones or Tones())
 
     deciding = [split for split in listing.parts if split != "test"] or ["test"]
     stores: dict[str, Store] = {}
-    if isinstance(value_range, type):
-        if listing.parts[deciding[0]].stacks:
-            value_range = stack_range(listing.parts[deciding[0]].stacks)
-        else:
-            stores = {split: stored(split, AnyRange) for split in deciding}
-            extremes = np.concatenate([store.facts["extremes"] for store in stores.values()])
-            deep = extremes[~np.isnan(extremes[:, 0])]
-            value_range = set_range((float(deep.min()), float(deep.max()))) if len(deep) else None
-            stores = {} if len(deep) else stores
-    stores |= {split: stored(split, value_range) for split in listing.parts if split not in stores}
+    if tones is None and (stacks := listing.parts[deciding[0]].stacks):
+        tones = choose_tones(stack_levels(stacks), np.empty(0)) if stacks[0].dtype == np.uint16 else Tones()
+    elif tones is None:
+        stores = {split: stored(split, None) for split in deciding}
+        facts = np.concatenate([store.facts for store in stores.values()])
+        tones = choose_tones(facts["levels"][is_deep(facts)], facts["ink"])
+        if is_deep(facts).any() or facts["ink"].any():
+            stores = {}
+    stores |= {split: stored(split, tones) for split in listing.parts if split not in stores}
     if channels is None:
         in_colour = any(stores[split].facts["colour"].any() for split in deciding)
         channels = stores[deciding[0]].pixels.shape[3] if in_colour else 1
@@ -153,10 +179,61 @@ def load(
             raise InputError(f"The {split} images have {store.pixels.shape[3]} channels, and {channels} are needed.")
         skipped += [Skipped(part.files[i].name, reason) for i, reason in store.failures.items()]
         places = np.delete(np.arange(len(part.labels)), list(store.failures))
-        if len(places):
-            splits[split] = Images(store, part, split, np.arange(len(places)), places, part.labels[places], channels)
+        images = Images(store, part, split, np.arange(len(places)), places, part.labels[places], channels)
+        if split in checked and (spoilt := misfits(store, tones)):
+            skipped += [Skipped(images.name(row), reason) for row, reason in spoilt.items()]
+            images = images.take(np.delete(images.rows, list(spoilt)))
+        if len(images):
+            splits[split] = images
     if not splits:
         raise InputError(f"No image could be read. The last, {skipped[-1].path}: {skipped[-1].reason}.")
     return Dataset(
-        listing.classes, splits, size, channels, value_range, skipped, listing.name, listing.numbered, listing.origin
+        classes=listing.classes,
+        splits=splits,
+        size=size,
+        channels=channels,
+        tones=tones,
+        skipped=skipped,
+        name=listing.name,
+        numbered=listing.numbered,
+        origin=listing.origin,
+        reading=listing.reading,
+        notes=listing.notes,
     )
+
+
+def with_kin(dataset: Dataset) -> Dataset:
+    """Find which images belong together: the copies of a picture, in any split, and the frames of a clip."""
+    splits = list(dataset.splits.values())
+    starts = np.cumsum([0, *map(len, splits)])
+
+    def read(i: int) -> bytes:
+        which = int(starts.searchsorted(i, "right")) - 1
+        images = splits[which]
+        return images.part.files[images.places[i - starts[which]]].read()
+
+    facts = np.concatenate([images.store.facts[images.rows] for images in splits])
+    numbers = find_pictures(facts, dataset.size, dataset.tones, read if splits[0].part.files else None)
+    found, clips = {}, set[str]()
+    for (name, images), start in zip(dataset.splits.items(), starts, strict=False):
+        pictures = np.full(len(images.store.facts), -1)
+        pictures[images.rows] = numbers[start : start + len(images)]
+        found[name] = _with_clips(replace(images, pictures=pictures), dataset.reading)
+        if found[name].part is not images.part:
+            clips.update(filter(None, found[name].part.groups))
+    notes = dataset.notes
+    if clips:
+        notes = [*notes, f"Groups: {len(clips):,} runs of numbered files that look like the frames of a clip"]
+    return replace(dataset, splits=found, notes=notes)
+
+
+def _with_clips(images: Images, reading: Reading) -> Images:
+    part = images.part
+    if not part.files or any(part.groups) or reading.groups or reading.first_release:
+        return images
+    clips = find_clips([part.files[place].name for place in images.places], images.labels, images.fact("sketch"))
+    if not any(clips):
+        return images
+    groups = np.full(len(part.files), "", object)
+    groups[images.places] = clips
+    return replace(images, part=replace(part, groups=groups.tolist()))

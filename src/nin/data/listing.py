@@ -8,12 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from natsort import natsorted
 
+from nin.data.reading import Reading
+
 SPLITS = ("train", "val", "test")
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "validate", "dev"),
-    "test": ("test", "testing"),
-}
 _CHUNK_BYTES = 1 << 24
 
 
@@ -33,6 +30,7 @@ class Sample(NamedTuple):
     label: str
     split: str = "train"
     group: str = ""
+    fold: str = ""
 
 
 class Stack(NamedTuple):
@@ -56,6 +54,7 @@ class Part:
     files: Sequence[File] = ()
     stacks: Sequence[Stack] = ()
     groups: Sequence[str] = ()  # "" for an image in no group
+    folds: Sequence[str] = ()  # the split keeps each whole too, but they are not what an interval counts
 
 
 @dataclass
@@ -66,6 +65,8 @@ class Listing:
     numbered: bool = False  # labels were numbers in the source, so the classes' order has a meaning
     origin: str = ""  # the resolved path, or "" for arrays
     skipped: list[Skipped] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
+    notes: list[str] = field(default_factory=list)  # how it was read, a line for each decision
 
     @classmethod
     def of(cls, samples: Sequence[Sample], skipped: Iterable[Skipped] = ()) -> "Listing":
@@ -76,19 +77,13 @@ class Listing:
         for split in SPLITS:
             if chosen := [sample for sample in samples if sample.split == split]:
                 labels = np.array([number[names[sample.label]] for sample in chosen])
-                parts[split] = Part(labels, [s.file for s in chosen], groups=[s.group for s in chosen])
+                files, _, _, groups, folds = zip(*chosen, strict=True)
+                parts[split] = Part(labels, files, groups=groups, folds=folds)
         return cls(classes, parts, skipped=list(skipped))
 
 
 def chunk_rows(shape: Sequence[int], dtype: np.dtype) -> int:
     return max(1, _CHUNK_BYTES // max(1, int(np.prod(shape[1:])) * dtype.itemsize))
-
-
-def split_named(name: str) -> str | None:
-    """The split that a folder, file or table cell stands for: `Valid`, `seg_train` and `test set` are all known."""
-    words = name.casefold().replace("-", " ").replace("_", " ").split()
-    words = [w for w in words if w not in ("set", "data", "dataset", "images", "split", "seg")]
-    return next((split for split, known in _SPLIT_WORDS.items() if len(words) == 1 and words[0] in known), None)
 
 
 def printable(name: str) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 import xxhash
 
 from nin.data.dataset import Dataset, Images
-from nin.data.images.copies import components, copy_pairs, equal_pairs
+from nin.data.first_split import first_copy_pairs
+from nin.data.images.copies import components
 from nin.files import cache_folder, write_whole
 
 Holdout = Literal["stratified", "last", "svhn"]
@@ -23,19 +24,25 @@ def default_fraction(dataset: Dataset) -> float:
     return min(0.1, max(2_000, 20 * len(dataset.classes)) / len(dataset.splits["train"]))
 
 
-def with_validation(dataset: Dataset, fraction: float, rule: Holdout = "stratified") -> Dataset:
-    """Hold out part of the training images, unless the source has a validation split."""
+def with_validation(
+    dataset: Dataset, fraction: float, rule: Holdout = "stratified", held_before: np.ndarray | None = None
+) -> Dataset:
+    """Hold out part of the training images, unless the source has a validation split.
+
+    `held_before` has the fingerprints of the validation images of a run that is being resumed.
+    """
     splits = dict(dataset.splits)
     if fraction and "val" not in splits and (images := splits.get("train")):
         if rule == "last":
             held = np.arange(len(images)) >= len(images) - round(fraction * len(images))
         elif rule == "svhn":
             held = _svhn(images)
-        elif images.part.files:  # the default shrinks as a large set grows, and is still the same split
-            which = "default" if fraction == default_fraction(dataset) else fraction
-            held = _remembering(images, fraction, f"{dataset.origin} {which}")
+        elif held_before is not None:
+            held = np.isin(images.fact("key"), held_before)
+        elif images.part.files:
+            held = _remembering(images, _units(images, dataset), fraction, _memory_name(dataset, fraction))
         else:
-            held = _stratified(images, fraction)
+            held = _stratified(images, _units(images, dataset), fraction)
         if held.any() and not held.all():
             del splits["train"]
             splits = {"train": images.take(~held), "val": images.take(held), **splits}
@@ -52,27 +59,37 @@ def _svhn(images: Images) -> np.ndarray:
     return held
 
 
-def _remembering(images: Images, fraction: float, name: str) -> np.ndarray:
+def _memory_name(dataset: Dataset, fraction: float) -> str:
+    """The default fraction shrinks as a large set grows, and is still the same split."""
+    which = "default" if fraction == default_fraction(dataset) else str(fraction)
+    return " ".join([dataset.origin, which, *dataset.reading.replace(exclude=()).arguments()])
+
+
+def _remembering(images: Images, unit: np.ndarray, fraction: float, name: str) -> np.ndarray:
     """The cache remembers each file's side, so that images added later move no old one across."""
     path = cache_folder("splits") / xxhash.xxh3_64_hexdigest(os.fsencode(name))
     before = np.fromfile(path, _REMEMBERED) if path.exists() else np.empty(0, _REMEMBERED)
     now = np.empty(len(images), _REMEMBERED)
     now["key"] = images.fact("key")
     trained, validated = (np.isin(now["key"], before["key"][before["held"] == side]) for side in (False, True))
-    now["held"] = _stratified(images, fraction, trained, validated)
+    now["held"] = _stratified(images, unit, fraction, trained, validated)
     write_whole(path, np.concatenate([before[~np.isin(before["key"], now["key"])], now]).tobytes())
     return now["held"]
 
 
 def _stratified(
-    images: Images, fraction: float, trained: np.ndarray | None = None, validated: np.ndarray | None = None
+    images: Images,
+    unit: np.ndarray,
+    fraction: float,
+    trained: np.ndarray | None = None,
+    validated: np.ndarray | None = None,
 ) -> np.ndarray:
     """Fill each class's share with whole units (a group, or a picture's copies), in the order of their fingerprints.
 
     So the split does not depend on the seed, or on the files' names and order. A class always keeps an image to
     train on, and from four images up it gets one to validate on if its units allow.
     """
-    unit, labels, keys = _units(images), images.labels, images.fact("key")
+    labels, keys = images.labels, images.fact("key")
     counts = np.bincount(labels)
     wanted = np.minimum(np.maximum(np.rint(counts * fraction), counts >= 4), counts - 1).astype(int)
     held, settled = np.zeros(len(images), bool), np.zeros(len(images), bool)
@@ -80,7 +97,8 @@ def _stratified(
         held = np.isin(unit, unit[validated]) & ~np.isin(unit, unit[trained])
         emptied = np.bincount(labels[~held], minlength=len(counts))[labels] == 0
         held &= ~np.isin(unit, unit[emptied])
-        settled = np.isin(unit, unit[trained | validated])
+        # A unit that was on both sides has only now been found to be one, and is placed afresh.
+        settled = np.isin(unit, unit[trained]) ^ np.isin(unit, unit[validated])
     have = np.bincount(labels[held], minlength=len(counts))
 
     rank = np.full(unit.max() + 1, np.iinfo(np.uint64).max, np.uint64)
@@ -102,10 +120,8 @@ def _stratified(
     return held
 
 
-def _units(images: Images) -> np.ndarray:
-    pairs = copy_pairs([images])
-    if any(images.part.groups):
-        groups = np.array(images.part.groups)[images.places]
-        together = equal_pairs(groups)
-        pairs = np.concatenate([pairs, together[groups[together[:, 0]] != ""]])
-    return components(len(images), pairs)
+def _units(images: Images, dataset: Dataset) -> np.ndarray:
+    if dataset.reading.first_release:
+        pairs = [first_copy_pairs(images), images.named_alike(images.part.groups)]
+        return components(len(images), np.concatenate(pairs))
+    return images.kin(images.part.folds)

@@ -18,6 +18,7 @@ from nin.experiments import plots
 from nin.experiments.table import EXPERIMENTS, Arm, Experiment
 from nin.inference.classifier import Classifier
 from nin.inference.evaluation import held_out
+from nin.inference.seen import read_sketches
 from nin.training.run import METRICS
 from nin.training.train import train
 
@@ -154,11 +155,12 @@ def _part_of(listing: Listing, fraction: float) -> Listing:
             Stack.of(np.concatenate([chunk[keep[done : (done := done + len(chunk))]] for chunk in stack.chunks()]))
         )
     files = [file for file, kept in zip(part.files, keep, strict=False) if kept]
-    return replace(listing, parts=listing.parts | {"train": Part(part.labels[keep], files, stacks)})
+    groups = [group for group, kept in zip(part.groups, keep, strict=False) if kept]
+    return replace(listing, parts=listing.parts | {"train": Part(part.labels[keep], files, stacks, groups)})
 
 
 def _test_images(model: Classifier, listing: Listing) -> Images:
-    return held_out(model.engine, listing)[0].splits["test"]
+    return held_out(model.engine, listing, read_sketches()).dataset.splits["test"]
 
 
 def _shifted_error(model: Classifier, images: Images, pixels: int) -> float:

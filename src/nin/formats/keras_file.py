@@ -3,9 +3,12 @@
 import io
 import json
 import math
+import pickle
 import re
+import subprocess
+import sys
 import zipfile
-from collections import Counter
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,8 @@ import numpy as np
 from nin.errors import InputError
 
 MAX_BYTES = 2 << 30
+_SECONDS, _BYTES_A_SECOND = 15, 10 << 20  # that reading may take
+_READER = "import sys; sys.path[:] = sys.argv[2:]; from nin.formats.keras_file import answer; answer(sys.argv[1])"
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,36 @@ class Layer:
 
 
 def read_keras(path: Path) -> tuple[list[Layer], list[str] | None]:
-    """The layers in order, and the class names if nin wrote the file."""
+    """The layers in order, and the class names if nin wrote the file.
+
+    On a damaged file the HDF5 library can crash, or loop where no signal reaches it. So another process reads.
+    """
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is not a file. Pass a .h5 or .keras model.")
+    limit = _SECONDS + path.stat().st_size // _BYTES_A_SECOND
+    try:
+        reader = subprocess.run([sys.executable, "-c", _READER, path, *sys.path], capture_output=True, timeout=limit)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{path} is damaged: reading it had not ended after {limit} seconds.") from None
+    if reader.returncode:
+        reason = reader.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it crashed the HDF5 library"
+        raise InputError(f"{path} is damaged, or is not a Keras model ({reason}).")
+    outcome = pickle.loads(reader.stdout)  # `answer` made these bytes, of JSON values and arrays
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def answer(path: str) -> None:
+    """What the other process runs."""
+    try:
+        outcome: object = _read(Path(path))
+    except InputError as error:
+        outcome = error
+    sys.stdout.buffer.write(pickle.dumps(outcome))
+
+
+def _read(path: Path) -> tuple[list[Layer], list[str] | None]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
@@ -40,12 +72,10 @@ def read_keras(path: Path) -> tuple[list[Layer], list[str] | None]:
             content = io.BytesIO(archive.read("model.weights.h5"))
         with h5py.File(content, "r") as file:
             _check_storage(file, path)
-            met: Counter[str] = Counter()
-            layers = []
-            for kind, config in entries:  # weights are filed by class, in order: conv2d, conv2d_1, ...
-                name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower() + f"_{met[kind]}" * bool(met[kind])
-                met[kind] += 1
-                group = file.get(f"layers/{name}/vars", {})
+            filed, layers = _by_class(file), []
+            for kind, config in entries:
+                waiting = filed[kind.lower()]
+                group = waiting.popleft() if waiting else {}
                 layers.append(Layer(kind, config, [np.asarray(group[str(i)], np.float32) for i in range(len(group))]))
             return layers, None
     with h5py.File(path, "r") as file:
@@ -58,6 +88,21 @@ def read_keras(path: Path) -> tuple[list[Layer], list[str] | None]:
             names = [] if group is None else group.attrs["weight_names"]
             layers.append(Layer(kind, config, [np.asarray(group[name], np.float32) for name in names]))
         return layers, json.loads(file.attrs.get("nin_classes", "null"))
+
+
+def _by_class(file: h5py.File) -> dict[str, deque[h5py.Group]]:
+    """The weights of each class's layers, in order: conv2d, conv2d_1 and so on. TensorFlow 2.13 skips numbers."""
+    found = []
+
+    def visit(name: str) -> None:  # on Windows, that version joined the names with backslashes
+        if match := re.fullmatch(r"(?:layers|_layer_checkpoint_dependencies)[/\\](\w+?)(?:_(\d+))?[/\\]vars", name):
+            found.append((match[1].replace("_", ""), int(match[2] or 0), name))
+
+    file.visit(visit)
+    filed = defaultdict[str, deque[h5py.Group]](deque)
+    for kind, _, name in sorted(found):
+        filed[kind].append(file[name])
+    return filed
 
 
 def _check_storage(file: h5py.File, path: Path) -> None:

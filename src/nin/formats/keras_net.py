@@ -155,7 +155,7 @@ class KerasNet:
         place: Any = "after" if unit.relu else "inside"
         unit.pool = Pool(kind=kind, window=window, stride=stride, ceil=same, padding=padding, place=place)
         if same and unit.pool.size_after(self.size) != _same(self.size, window, stride)[1]:
-            raise layer.refusal('its "same" padding is wider on one side than on the other')
+            unit.pool = unit.pool.replace(ceil=False, extra=_extra(self.size, window, stride))
         self.size = unit.pool.size_after(self.size)
 
 
@@ -171,3 +171,10 @@ def _same(size: tuple[int, int], window: int, stride: int) -> tuple[tuple[int, i
     rows, columns = (-(-side // stride) for side in size)
     top, left = (max(0, (n - 1) * stride + window - side) // 2 for n, side in zip((rows, columns), size, strict=True))
     return (top, left), (rows, columns)
+
+
+def _extra(size: tuple[int, int], window: int, stride: int) -> tuple[int, int]:
+    """How much more "same" adds below and to the right."""
+    after = _same(size, window, stride)[1]
+    rows, columns = (max(0, (n - 1) * stride + window - side) % 2 for n, side in zip(after, size, strict=True))
+    return rows, columns

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from nin import kernels
+from nin.data.images.tones import WHITE
+from nin.formats import seal
 from nin.layers import MLPConv2d
 from nin.models.fold import folded
 from nin.models.model import Model
@@ -51,14 +53,21 @@ def write_onnx(model: Model, path: Path) -> None:
     height, width = spec.size
     mode = {1: "grey (Pillow's L)", 3: "RGB"}.get(spec.channels, f"{spec.channels} channels")
     resize = f"Turn upright, stretch the whole image to {width} wide by {height} high (Pillow's BILINEAR), as {mode}."
+    if card.background != WHITE:
+        resize += f" Put the grey level {card.background} behind transparency."
     metadata = card.to_metadata() | {
         "classes": json.dumps(card.classes),
         "size": json.dumps(spec.size),
         "resize": resize,
     }
     metadata |= {f"seen.{name}": base64.b64encode(keys.tobytes()).decode() for name, keys in _worth_keeping(model)}
-    onnx.helper.set_model_props(proto, metadata)
-    path.write_bytes(proto.SerializeToString())
+    _write_sealed(proto, metadata, path)
+
+
+def _write_sealed(proto: onnx.ModelProto, metadata: dict[str, str], path: Path) -> None:
+    others = {key: value for key, value in metadata.items() if key != "checksum"}
+    onnx.helper.set_model_props(proto, others | {"checksum": seal.BLANK})
+    path.write_bytes(seal.sealed(proto.SerializeToString()))
 
 
 def _rectifying_first(model: Model) -> Model:
@@ -101,6 +110,7 @@ def quantize(path: Path, batches: list[np.ndarray]) -> None:
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
         )
+    _write_sealed(onnx.load(path), metadata, path)
 
 
 def _whitens(metadata: dict[str, str]) -> bool:

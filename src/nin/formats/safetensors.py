@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.torch
@@ -16,6 +17,11 @@ from nin.models.network import Network
 
 _SEEN = "seen."
 _OTHER_FORMATS = (".onnx", ".h5", ".keras")
+_MAX_HEADER_BYTES = 100_000_000  # as the format has it
+
+
+class _Header(msgspec.Struct):
+    metadata: dict[str, str] | None = msgspec.field(default=None, name="__metadata__")
 
 
 def save_model(model: Model, path: Path, half: bool = False) -> None:
@@ -35,12 +41,10 @@ def load_model(path: Path) -> Model:
         )
         raise InputError(f"{path} is not a .safetensors model, which this needs. {remedy}.")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata()
-            card = Card.from_metadata(metadata, path)
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError) as error:
+        tensors, metadata = read_tensors(path)
+    except (safetensors.SafetensorError, OSError, ValueError, KeyError, msgspec.DecodeError) as error:
         raise InputError(f"{path} is damaged, or is not a model file ({error}). Copy or train it again.") from None
+    card = Card.from_metadata(metadata, path)
     if "checksum" in metadata and metadata["checksum"] != checksum(tensors):
         raise InputError(f"{path} is damaged: its tensors do not match their checksum. Copy it again.")
     seen = {name.removeprefix(_SEEN): tensors.pop(name) for name in list(tensors) if name.startswith(_SEEN)}
@@ -57,6 +61,16 @@ def load_model(path: Path) -> Model:
     model.load_state_dict(tensors)
     model.seen = {name: t.numpy().view(np.uint64) for name, t in seen.items()}
     return model.eval()
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """A file's tensors and metadata. The library's own reader takes only paths that are UTF-8."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > _MAX_HEADER_BYTES:
+            raise ValueError("it does not begin with a header")
+        header = msgspec.json.decode(file.read(length), type=_Header)
+    return safetensors.torch.load(path.read_bytes()), header.metadata or {}
 
 
 def checksum(tensors: dict[str, torch.Tensor]) -> str:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from nin.data.images.decode import Decoded, Source, copy_of, decode
+from nin.data.images.decode import Decoded, Source, copy_of, decode_for_model
 from nin.data.listing import Skipped, printable
+from nin.data.reading import Reading, with_labels
 from nin.data.sources.tree import disk_file, has_image_suffix, is_image, walk
 from nin.errors import ImageError, InputError
 from nin.formats import locate
@@ -38,14 +39,18 @@ def load(model: str | os.PathLike, device: str | None = None) -> "Classifier":
         return Classifier(OnnxEngine(path))
     from nin.devices import choose_device
     from nin.formats.safetensors import load_model
+    from nin.inference.seen import sketches_beside
     from nin.inference.torch_engine import TorchEngine
 
-    return Classifier(TorchEngine(load_model(path), choose_device(device)))
+    return Classifier(TorchEngine(load_model(path), choose_device(device)), sketches=sketches_beside(path))
 
 
 class Classifier:
-    def __init__(self, engine: Engine, history: Sequence[dict[str, float]] = ()) -> None:
+    def __init__(
+        self, engine: Engine, history: Sequence[dict[str, float]] = (), sketches: Path | np.ndarray | None = None
+    ) -> None:
         self.engine = engine
+        self._sketches = sketches  # of its training images, or their file
         self._lent = False  # whether the caller has had the module, and so may have changed it
         self.history = list(history)  # each epoch's metrics, for a model that `train` returned
 
@@ -171,14 +176,14 @@ class Classifier:
                 yield _snapshot(_untensored(source)) if may_change else _untensored(source)
 
     def _decoded(self, sources: Iterator[Source], full_size: bool) -> Iterator[list[tuple[Source, Decoded | str]]]:
-        spec, value_range = self.card.architecture, self.card.value_range
+        spec, tones = self.card.architecture, self.card.tones
         size = None if full_size else spec.size
 
         def one(source: Any) -> tuple[Source, Decoded | str]:
             if (ready := self._as_ready(source)) is not None and len(ready) == 1:
                 return source, Decoded(ready[0], spec.size)
             try:
-                return source, decode(source, size, value_range, spec.channels)
+                return source, decode_for_model(source, size, tones, spec.channels)
             except ImageError as error:
                 return source, str(error)
 
@@ -186,12 +191,36 @@ class Classifier:
             return batched(map(one, sources), 1)
         return batched(mapped_if_slow(one, sources, 4), self.engine.batch_size)
 
-    def evaluate(self, data: Any, labels: Any = None) -> "Evaluation":
-        """Score the data's test split, else its validation split (the run's own, if it has none), else all of it."""
-        from nin.inference.evaluation import evaluate, held_out
+    def evaluate(
+        self,
+        data: Any,
+        labels: Any = None,
+        *,
+        groups: str | None = None,
+        label_pattern: str | None = None,
+        group_pattern: str | None = None,
+        exclude: str | Iterable[str] | None = None,
+        single_label: bool = False,
+    ) -> "Evaluation":
+        """Score the data's test split, else its validation split, else those of its images that were not trained on.
 
+        The data is read as the model's own was, where the options are silent.
+        """
+        from nin.inference.evaluation import evaluate, held_out, open_for
+        from nin.inference.seen import read_sketches
+
+        data, column = with_labels(data, labels)
+        reading = Reading.of(
+            labels=column,
+            groups=groups,
+            label_pattern=label_pattern,
+            group_pattern=group_pattern,
+            exclude=exclude,
+            single_label=single_label,
+        )
         self._catch_up()
-        return evaluate(self.engine, *held_out(self.engine, data if labels is None else (data, labels)))
+        chosen = held_out(self.engine, open_for(self.card, data, reading), read_sketches(self._sketches))
+        return evaluate(self.engine, chosen)
 
     def save(self, path: str | os.PathLike, *, half: bool = False) -> Path:
         """Write the model file. With `half`, convolution weights take 16 bits."""

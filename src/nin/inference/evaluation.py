@@ -3,20 +3,29 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nin.console import log, progress
-from nin.data.dataset import Dataset, Images, load
+from nin.data.dataset import Dataset, Images, load, with_kin
+from nin.data.inspection import describe_skipped
 from nin.data.listing import Listing
+from nin.data.reading import Reading
 from nin.data.sources import open_source
 from nin.errors import InputError, some
 from nin.inference.engine import Engine, log_softmax
+from nin.inference.seen import were_trained_on
 from nin.models.card import Card
 
 _BINS = 10
-_WHICH = {"test": "test images", "val": "validation images", "all": "images (all of them)", "train": "training images"}
+_WHICH = {
+    "test": "test images",
+    "val": "validation images",
+    "new": "images that it was not trained on",
+    "all": "images (all of them)",
+    "train": "training images",
+}
 
 
 @dataclass(frozen=True)
@@ -32,9 +41,10 @@ class ClassScore:
 class Evaluation:
     accuracy: float
     count: int
-    split: str  # "test", "val", "all", or "train" if the model was trained on every one of the images
+    groups: int  # how many independent things they show: groups, or else pictures without their copies
+    split: str  # "test", "val", "new", "all", or "train" if the model was trained on every one of the images
     trained_on: int  # how many of the images it was trained on
-    interval: tuple[float, float]  # Wilson's, at 95%
+    interval: tuple[float, float]  # Wilson's, at 95%, with the groups as the sample
     balanced_accuracy: float  # the mean recall of the classes present
     loss: float
     calibration_error: float
@@ -42,6 +52,7 @@ class Evaluation:
     confusions: list[tuple[str, str, int]] = field(repr=False)  # (true, predicted, count), the commonest first
     calibration: list[tuple[float, float, int]] = field(repr=False)  # (confidence, accuracy, count) by tenth
     # By image, and not in the JSON.
+    dataset: Dataset = field(repr=False, compare=False)  # that they are a split of
     images: Images = field(repr=False, compare=False)
     predicted: np.ndarray = field(repr=False, compare=False)
     confidence: np.ndarray = field(repr=False, compare=False)
@@ -52,6 +63,8 @@ class Evaluation:
 
     def headline(self) -> str:
         line = f"Accuracy {self.accuracy:.2%} on {self.count:,} {self.which}"
+        if self.groups < self.count:
+            line += f" in {self.groups:,} groups" if self.groups > 1 else " in one group"
         if self.split == "train":
             return f"{line}. The model was trained on them, so this is not a test."
         return f"{line} (95% interval {self.interval[0]:.1%} to {self.interval[1]:.1%})"
@@ -59,6 +72,14 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         summary = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         return summary | {"classes": [vars(score) for score in self.classes]}
+
+
+class HeldOut(NamedTuple):
+    """The images to evaluate on."""
+
+    dataset: Dataset  # of one split, labelled by the model's classes
+    split: str  # as `Evaluation` has it
+    trained_on: int
 
 
 def logits_of(engine: Engine, images: Images) -> Iterator[np.ndarray]:
@@ -72,14 +93,34 @@ def logits_of(engine: Engine, images: Images) -> Iterator[np.ndarray]:
 def load_split(listing: Listing, split: str, card: Card) -> Dataset:
     """One split alone, as the model takes it."""
     only = replace(listing, parts={split: listing.parts[split]})
-    return load(only, card.architecture.size, card.architecture.channels, card.value_range)
+    return load(only, card.architecture.size, card.architecture.channels, card.tones, checked=[split])
 
 
-def held_out(engine: Engine, data: Any) -> tuple[Dataset, str]:
-    """The images to evaluate on, as a dataset of one split labelled by the model's classes, and which they are."""
-    listing, card = open_source(data), engine.card
-    split = next(name for name in ("test", "val", "train") if name in listing.parts)
-    dataset = load_split(_named_like(listing, card.classes), split, card)
+def open_for(card: Card, data: Any, reading: Reading) -> Listing:
+    """Read the data as the model's own was read. Other data may lack those columns, or follow no such pattern."""
+    stored = card.reading
+    ungrouped = stored.replace(groups=None, group_pattern=None)
+    unlabelled = {"labels": None, "label_pattern": None}
+    attempts = (stored, ungrouped, stored.replace(**unlabelled), ungrouped.replace(**unlabelled))
+    outcomes: list[Listing | InputError] = []
+    for attempt in dict.fromkeys(reading.over(options) for options in attempts):
+        try:
+            listing = _named_like(open_source(data, attempt, card.classes), card.classes)
+        except InputError as error:
+            outcomes.append(error)
+            continue
+        if not set(listing.classes).isdisjoint(card.classes):
+            return listing
+        outcomes.append(listing)
+    if isinstance(outcomes[-1], InputError):
+        raise outcomes[-1]
+    return outcomes[-1]
+
+
+def held_out(engine: Engine, listing: Listing, sketches: np.ndarray) -> HeldOut:
+    card = engine.card
+    split: str = next(name for name in ("test", "val", "train") if name in listing.parts)
+    dataset = load_split(listing, split, card)
     counts = dict(zip(dataset.classes, dataset.counts(split).tolist(), strict=True))
     strange = {name: count for name, count in counts.items() if count and name not in card.classes}
     if sum(strange.values()) == sum(counts.values()):
@@ -87,19 +128,34 @@ def held_out(engine: Engine, data: Any) -> tuple[Dataset, str]:
     if strange:
         log.warning(f"Left out {sum(strange.values()):,} images of classes that the model lacks: {some(strange)}")
     if dataset.skipped:
-        log.warning(
-            f"{len(dataset.skipped):,} file(s) skipped: {some((f'{p} ({why})' for p, why in dataset.skipped), 5)}"
-        )
-    dataset = dataset.with_classes(card.classes)
+        log.warning(describe_skipped(dataset.skipped))
+    dataset = with_kin(dataset.with_classes(card.classes))
+    images = dataset.splits[split]
+    trained = were_trained_on(images, engine.seen, sketches)
     if split != "train":
-        return dataset, split
-    images = dataset.splits["train"]
-    trained, validated = (np.isin(images.fact("key"), engine.seen.get(name, [])) for name in ("train", "val"))
-    # It is the run's own data if the run knew most of it, or if it has most of the run's validation images.
-    own = (trained | validated).mean() >= 0.5 or 2 * validated.sum() >= len(engine.seen.get("val", []))
-    if own and trained.any() and (validated & ~trained).any():
-        return replace(dataset, splits={"val": images.take(validated & ~trained)}), "val"
-    return replace(dataset, splits={"all": images}), "all"
+        return HeldOut(dataset, split, int(trained.sum()))
+    validated = np.isin(images.fact("key"), engine.seen.get("val", []))
+    kin = images.kin()
+    fair = ~trained & (validated | ~np.isin(kin, kin[trained]))
+    if not (trained.any() and fair.any() and _is_own_data(trained, validated, engine.seen)):
+        return HeldOut(replace(dataset, splits={"all": images}), "all", int(trained.sum()))
+    new, relatives = int((fair & ~validated).sum()), int((~fair & ~trained).sum())
+    if new or relatives:
+        log.info(
+            f"Of {len(images):,} images, {trained.sum():,} are training images or copies of them, and {relatives:,} "
+            f"more share a group with one. That leaves {fair.sum() - new:,} validation images and {new:,} new ones."
+        )
+    split = "new" if new else "val"
+    return HeldOut(replace(dataset, splits={split: images.take(fair)}), split, 0)
+
+
+def _is_own_data(trained: np.ndarray, validated: np.ndarray, seen: dict[str, np.ndarray]) -> bool:
+    """Whether the run knew most of these images, or these are most of those that it knew in one of its splits."""
+    if (trained | validated).mean() >= 0.5:
+        return True
+    return any(
+        2 * met.sum() >= len(seen[name]) for name, met in (("train", trained), ("val", validated)) if name in seen
+    )
 
 
 def _named_like(listing: Listing, classes: Sequence[str]) -> Listing:
@@ -112,14 +168,15 @@ def _named_like(listing: Listing, classes: Sequence[str]) -> Listing:
     return listing
 
 
-def evaluate(engine: Engine, dataset: Dataset, split: str) -> Evaluation:
-    (images,) = dataset.splits.values()
-    return score(logits_of(engine, images), images, split, dataset.classes, engine.seen)
+def evaluate(engine: Engine, chosen: HeldOut) -> Evaluation:
+    (images,) = chosen.dataset.splits.values()
+    return score(logits_of(engine, images), images, chosen.split, chosen.dataset, chosen.trained_on)
 
 
 def score(
-    logits: Iterable[np.ndarray], images: Images, split: str, classes: Sequence[str], seen: dict[str, np.ndarray]
+    logits: Iterable[np.ndarray], images: Images, split: str, dataset: Dataset, trained_on: int = 0
 ) -> Evaluation:
+    classes = dataset.classes
     labels, count = images.labels, len(images)
     predicted, confidence, loss, done = np.empty(count, int), np.empty(count), 0.0, 0
     for batch in map(log_softmax, logits):
@@ -139,15 +196,19 @@ def score(
     bins = [
         (float(confidence[m].mean()), float(right[m].mean()), int(m.sum())) for m in tenth == np.unique(tenth)[:, None]
     ]
-    trained_on = int(np.isin(images.fact("key"), seen.get("train", [])).sum())
+    sizes = np.unique(images.kin(), return_counts=True)[1]
+    independent = count**2 / int((sizes**2).sum())  # Kish's: the number of groups, or fewer if their sizes differ
     if 0 < trained_on < count:
-        log.warning(f"The model was trained on {trained_on:,} of these {count:,} images, which flatters its figures.")
+        log.warning(
+            f"The model was trained on {trained_on:,} of these {count:,} images, or on copies, which flatters it."
+        )
     return Evaluation(
         accuracy=float(right.mean()),
         count=count,
+        groups=len(sizes),
         split="train" if trained_on == count else split,
         trained_on=trained_on,
-        interval=wilson(int(right.sum()), count),
+        interval=wilson(independent * float(right.mean()), independent),
         balanced_accuracy=float(np.mean([s.recall for s in scores if s.recall is not None])),
         loss=float(loss / count),
         calibration_error=sum(abs(sure - correct) * n for sure, correct, n in bins) / count,
@@ -156,12 +217,13 @@ def score(
             (classes[pairs[i, 0]], classes[pairs[i, 1]], int(times[i])) for i in np.argsort(-times, kind="stable")
         ],
         calibration=bins,
+        dataset=dataset,
         images=images,
         predicted=predicted,
         confidence=confidence,
     )
 
 
-def wilson(hits: int, count: int, z: float = 1.959964) -> tuple[float, float]:
+def wilson(hits: float, count: float, z: float = 1.959964) -> tuple[float, float]:
     centre, spread = hits + z**2 / 2, z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
     return max(0.0, (centre - spread) / (count + z**2)), min(1.0, (centre + spread) / (count + z**2))

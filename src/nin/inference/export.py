@@ -8,12 +8,13 @@ import numpy as np
 
 from nin.data.images.decode import decode
 from nin.data.listing import Listing
-from nin.data.sources import open_source
+from nin.data.reading import Reading
 from nin.errors import InputError, NinError
 from nin.files import replacing
 from nin.inference.engine import Engine, log_softmax
-from nin.inference.evaluation import evaluate, held_out, load_split
+from nin.inference.evaluation import evaluate, held_out, load_split, open_for
 from nin.inference.onnx_engine import OnnxEngine
+from nin.inference.seen import read_sketches
 from nin.models.card import Card
 
 if TYPE_CHECKING:
@@ -43,8 +44,8 @@ def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) ->
         return {}
     from nin.formats.onnx import quantize, write_onnx
 
-    listing = open_source(data) if int8 else None
-    test = held_out(engine, listing) if listing else None
+    listing = open_for(engine.card, data, Reading()) if int8 else None
+    test = held_out(engine, listing, read_sketches()) if listing else None
     with replacing(path) as temporary:
         write_onnx(model, temporary)
         facts: dict[str, Any] = {"largest_difference": _difference(engine, OnnxEngine(temporary))}
@@ -54,7 +55,7 @@ def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) ->
             )
         if listing and test:
             quantize(temporary, list(_calibration_batches(listing, engine.card)))
-            before, after = (evaluate(one, *test) for one in (engine, OnnxEngine(temporary)))
+            before, after = (evaluate(one, test) for one in (engine, OnnxEngine(temporary)))
             agreement = float(np.mean(before.predicted == after.predicted))
             if agreement < _LEAST_INT8_AGREEMENT:
                 raise NinError(f"In int8 only {agreement:.0%} of the answers stay the same, so it was not kept.")
@@ -77,7 +78,7 @@ def _probes(card: Card) -> np.ndarray:
     """Random images, from smooth to rough."""
     spec, rng = card.architecture, np.random.default_rng(0)
     coarse = (rng.integers(256, size=(side, side, spec.channels), dtype=np.uint8) for side in (5, 6, 8, 12, 16))
-    return np.stack([decode(image, spec.size, None, spec.channels).pixels for image in coarse])
+    return np.stack([decode(image, spec.size, channels=spec.channels).pixels for image in coarse])
 
 
 def _calibration_batches(listing: Listing, card: Card) -> Iterator[np.ndarray]:

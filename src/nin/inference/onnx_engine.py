@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 
 from nin.errors import InputError
+from nin.formats import seal
 from nin.inference.engine import Outputs, images_per_batch
 from nin.models.card import Card
 from nin.parallel import cores
@@ -17,14 +18,17 @@ from nin.parallel import cores
 class OnnxEngine:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._session = self._open(path.read_bytes())  # from bytes, so that the file cannot pull in other files
+        content = path.read_bytes()
+        if seal.is_damaged(content):
+            raise InputError(f"{path} is damaged: it does not match its checksum. Copy or export it again.")
+        self._session = self._open(content)  # from bytes, so that the file cannot pull in other files
         metadata = self._session.get_modelmeta().custom_metadata_map
         self.card = Card.from_metadata(metadata, path)
         self.batch_size = images_per_batch(self.card, 16 * 1024 * cores())
         spec = self.card.architecture
         self._output = "maps" if spec.has_maps else "probabilities"
         try:
-            stored = {name: base64.b64decode(metadata.get(f"seen.{name}", "")) for name in ("train", "val")}
+            stored = {name: base64.b64decode(metadata.get(f"seen.{name}", "")) for name in ("train", "val", "pixels")}
             self.seen = {name: np.frombuffer(keys, np.uint64) for name, keys in stored.items() if keys}
             outputs = {output.name: output.shape[1] for output in self._session.get_outputs()}
             inputs = [(i.name, i.type, i.shape[1:]) for i in self._session.get_inputs()]

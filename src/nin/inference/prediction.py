@@ -55,9 +55,19 @@ class Prediction:
         return self.probabilities[self.best]
 
     @property
+    def unsure(self) -> bool:
+        """Whether even the likeliest class is under the threshold."""
+        return bool(self.threshold) and self.confidence < self.threshold
+
+    @property
     def label(self) -> str:
-        """The likeliest class, or "unsure" if its probability is under the threshold."""
-        return UNSURE if self.threshold and self.confidence < self.threshold else self.best
+        """The likeliest class, or else "unsure": in brackets, if a class has that name."""
+        if not self.unsure:
+            return self.best
+        label = UNSURE
+        while label in self.classes:
+            label = f"({label})"
+        return label
 
     def top(self, k: int) -> list[tuple[str, float]]:
         return [
@@ -100,7 +110,7 @@ class Prediction:
         scale = side / max(self.size) if side else 1
         size = max(1, round(self.size[0] * scale)), max(1, round(self.size[1] * scale))
         channels = self.card.architecture.channels
-        pixels = decode(self.source, size, self.card.value_range, 3 if channels == 1 else channels).pixels
+        pixels = decode(self.source, size, self.card.tones, 3 if channels == 1 else channels).pixels
         return pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
 
     def _index(self, label: str | None) -> int:

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from nin.data.images.tones import WHITE, Tones
+from nin.data.reading import Reading
 from nin.errors import InputError
 from nin.models.spec import Architecture
 from nin.records import Positive, Record
@@ -28,6 +30,8 @@ class Card(Record, frozen=True, kw_only=True):
     preprocessing: Preprocessing = "standardize"
     resize: Literal["stretch-bilinear"] = "stretch-bilinear"
     value_range: tuple[float, float] | None = None  # black and white in images of more than 8 bits
+    dimmest: float | None = None  # the high level of the darkest such image in training
+    background: Annotated[int, msgspec.Meta(ge=0, le=255)] = WHITE  # the grey level behind transparency
     temperature: Positive = 1.0  # the network's maps and logits are divided by it
     grid: Grid | None = None
     training: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
@@ -37,6 +41,15 @@ class Card(Record, frozen=True, kw_only=True):
             raise ValueError(f"the network needs {self.architecture.classes} different class names")
         if self.value_range and not self.value_range[0] < self.value_range[1]:
             raise ValueError("the value range is empty")
+
+    @property
+    def tones(self) -> Tones:
+        return Tones(self.value_range, self.background, self.dimmest)
+
+    @property
+    def reading(self) -> Reading:
+        """How its training data was read."""
+        return Reading.parse(self.training.get("reading", {}), "model card")
 
     def to_metadata(self) -> dict[str, str]:
         return {"nin": json.dumps({"format_version": FORMAT_VERSION, **msgspec.to_builtins(self)})}

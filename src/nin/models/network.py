@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nin import kernels, layers
 from nin.errors import InputError
+from nin.layers.lopsided import LopsidedAvgPool2d, LopsidedMaxPool2d
 from nin.models.backbone import Backbone
 from nin.models.spec import Architecture, Block, Norm, Pool, parse_size, slide
 from nin.models.table import adapted, find_architecture
@@ -147,6 +148,9 @@ def _norm(spec: Norm, width: int) -> nn.Module:
 
 
 def _pool(spec: Pool) -> nn.Module:
+    if any(spec.extra):
+        lopsided = LopsidedMaxPool2d if spec.kind == "max" else LopsidedAvgPool2d
+        return lopsided(spec.window, spec.stride, spec.padding, spec.extra)
     if spec.kind == "max":
         return nn.MaxPool2d(spec.window, spec.stride, spec.padding, ceil_mode=spec.ceil)
     average = kernels.AvgPool2d if any(spec.padding) else nn.AvgPool2d

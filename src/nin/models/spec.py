@@ -12,6 +12,7 @@ from nin.windows import positions
 Width = Annotated[int, Meta(ge=1, le=16384)]
 Window = Annotated[int, Meta(ge=1, le=64)]
 Padding = Annotated[int, Meta(ge=0, le=64)]
+Extra = Annotated[int, Meta(ge=0, le=1)]
 Channels = Annotated[int, Meta(ge=1, le=1024)]
 
 
@@ -39,14 +40,17 @@ class Pool(Record, frozen=True, kw_only=True):
     place: Literal["after", "inside"] = "after"  # "inside" is between an mlpconv's convolution and its 1x1 layers
     ceil: bool = True  # keep a last window that hangs over the edge
     padding: tuple[Padding, Padding] = (0, 0)  # rows and columns; Keras's "same" needs it on odd sizes
+    extra: tuple[Extra, Extra] = (0, 0)  # one more row below, or column to the right, in place of `ceil`
 
     def __post_init__(self) -> None:
         if 2 * max(self.padding) > self.window:
             raise ValueError("pooling takes at most half its window as padding")
+        if any(self.extra) and (self.ceil or max(self.padding) + 1 >= self.window):
+            raise ValueError("`extra` needs `ceil = false`, and a window that reaches beyond the padding")
 
     def size_after(self, size: tuple[int, int]) -> tuple[int, int]:
-        height = positions(size[0], self.window, self.stride, self.padding[0], self.ceil)
-        width = positions(size[1], self.window, self.stride, self.padding[1], self.ceil)
+        height = positions(size[0] + self.extra[0], self.window, self.stride, self.padding[0], self.ceil)
+        width = positions(size[1] + self.extra[1], self.window, self.stride, self.padding[1], self.ceil)
         return height, width
 
 

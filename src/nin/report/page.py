@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from nin.errors import ImageError
 from nin.files import write_whole
 from nin.inference.classifier import Classifier
 from nin.inference.engine import Engine
-from nin.inference.evaluation import Evaluation, evaluate, held_out
+from nin.inference.evaluation import Evaluation
 from nin.report import charts
 
 MISTAKES = 18
@@ -26,31 +27,31 @@ LIST_ROWS = 200
 _MATRIX_PIXELS = 250  # the page shows each as two
 
 
-def report_on(model: Classifier, data: Any, path: str | os.PathLike) -> Evaluation:
-    """Evaluate `model` on `data`, as `model.evaluate` does, and write the page."""
-    dataset, split = held_out(model.engine, data)
-    evaluation = evaluate(model.engine, dataset, split)
+def report_on(model: Classifier, evaluation: Evaluation, path: str | os.PathLike) -> None:
+    """Write the page for what `model.evaluate` returned."""
     made = {"Input": "whole images at {}x{}".format(*model.card.architecture.size)}
-    made |= {name.capitalize(): str(value) for name, value in model.card.training.items() if value is not None}
-    write_report(Path(path), model.engine, evaluation, inspect_dataset(dataset), model.history, made)
-    return evaluation
+    facts = model.card.training | {"reading": shlex.join(model.card.reading.arguments()) or None}
+    made |= {name.capitalize(): str(value) for name, value in facts.items() if value is not None}
+    write_report(Path(path), model.engine, [evaluation], inspect_dataset(evaluation.dataset), model.history, made)
 
 
 def write_report(
     path: Path,
     engine: Engine,
-    evaluation: Evaluation | None,
+    evaluations: Sequence[Evaluation],
     inspection: Inspection,
     history: Sequence[dict[str, float]],
     made: dict[str, str],
 ) -> None:
+    """The page goes into detail on the first of `evaluations`, and gives the others' accuracy beside it."""
+    evaluation = evaluations[0] if evaluations else None
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nin.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["percent"] = lambda value: "\N{EN DASH}" if value is None else f"{value:.1%}"
     environment.filters["number"] = "{:,}".format
     context: dict[str, Any] = {"card": engine.card, "data": inspection, "made": made, "rows": LIST_ROWS, "box": charts}
-    context |= {"evaluation": evaluation, "curves": _curves(history), "history": history}
+    context |= {"evaluation": evaluation, "others": evaluations[1:], "curves": _curves(history), "history": history}
     if evaluation:
         bins = [(sure, right) for sure, right, _ in evaluation.calibration]
         lines: dict[str, charts.Points] = {"model": bins, "ideal": [(0, 0), (1, 1)]}

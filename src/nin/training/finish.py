@@ -1,18 +1,22 @@
 """After the last step: calibrate, write the report, and save the model."""
 
+import json
+import logging
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 
 from nin import __version__
 from nin.console import log
-from nin.data.dataset import Dataset
+from nin.data.dataset import Dataset, Images
 from nin.data.inspection import Inspection
 from nin.formats import MODEL_FILE
 from nin.formats.safetensors import save_model
 from nin.inference.calibration import fit_temperature, unsmoothing_temperature
 from nin.inference.evaluation import Evaluation, logits_of, score
+from nin.inference.seen import fingerprints, sketches_of, write_sketches
 from nin.inference.torch_engine import TorchEngine
 from nin.models.card import Card
 from nin.models.model import Model
@@ -33,10 +37,13 @@ def finish(
 ) -> tuple[Card, dict[str, np.ndarray]]:
     """Complete the model's card and its record of seen images, and return both. The model file is written last."""
     splits = dataset.splits
-    model.seen = {split: np.unique(splits[split].fact("key")) for split in ("train", "val") if split in splits}
-    if source and "train" in source.seen:
-        model.seen["train"] = np.union1d(model.seen["train"], source.seen["train"])
+    model.seen = fingerprints(dataset)
+    for name in ("train", "pixels"):
+        if source and name in source.seen:
+            model.seen[name] = np.union1d(model.seen.get(name, source.seen[name]), source.seen[name])
     facts = {"recipe": plan.recipe.name, "epochs": plan.epochs, "seed": plan.seed, "images": plan.images}
+    if reading := msgspec.to_builtins(plan.reading.replace(first_release=False)):
+        facts["reading"] = json.loads(json.dumps(reading))  # as it will come back from the file
     calibrates = plan.recipe.calibrate and "val" in splits
     model.card = model.card.replace(
         training=facts | {"dataset": dataset.name, "calibrated": calibrates, "nin": __version__}
@@ -46,17 +53,27 @@ def finish(
         temperature = unsmoothing_temperature(plan.recipe.label_smoothing, len(model.card.classes))
         model.card = model.card.replace(temperature=temperature)
 
-    evaluation: Evaluation | None = None
-    if split := "val" if "val" in splits else "test" if "test" in splits and folder else None:
-        images = splits[split]
+    evaluations: list[Evaluation] = []
+    if images := splits.get("val"):
         logits = np.concatenate(list(logits_of(TorchEngine(model, device), images)))
         if calibrates:
             model.card = model.card.replace(temperature=fit_temperature(logits, images.labels))
-        evaluation = score([logits / model.card.temperature], images, split, model.card.classes, model.seen)
+        evaluations.append(score([logits / model.card.temperature], images, "val", dataset, _copied(images, dataset)))
+    has_a_reader = folder or log.isEnabledFor(logging.INFO)
+    if (images := splits.get("test")) and has_a_reader:
+        answers = logits_of(TorchEngine(model, device), images)
+        evaluations.append(score(answers, images, "test", dataset, _copied(images, dataset)))
+    for evaluation in evaluations:
         log.info(evaluation.headline())
     if folder:
         from nin.report.page import write_report
 
-        write_report(folder / REPORT, TorchEngine(model, device), evaluation, inspection, history, made)
+        write_report(folder / REPORT, TorchEngine(model, device), evaluations, inspection, history, made)
+        write_sketches(folder, sketches_of(splits["train"]))
         save_model(model, folder / MODEL_FILE)
     return model.card, model.seen
+
+
+def _copied(images: Images, dataset: Dataset) -> int:
+    """How many of the images are copies of training images."""
+    return int(np.isin(images.picture_numbers(), dataset.splits["train"].picture_numbers()).sum())

@@ -6,6 +6,7 @@ from nin.data.augment_spec import Augmentation
 from nin.data.dataset import Dataset, working_size
 from nin.data.images.decode import Size
 from nin.data.named import NAMED_SETS
+from nin.data.reading import Reading
 from nin.models.card import Card
 from nin.models.spec import Architecture
 from nin.records import Record
@@ -21,6 +22,7 @@ class Plan(Record, frozen=True, kw_only=True):
     images: int  # to train on
     data: str  # the data's fingerprint
     init: str | None = None  # the fingerprint of the model that it starts from
+    reading: Reading = Reading(first_release=True)
 
     @property
     def epochs(self) -> int:

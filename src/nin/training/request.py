@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nin.console import log
-from nin.data.dataset import Dataset, load, typical_size
+from nin.data.dataset import Dataset, load, typical_size, with_kin
 from nin.data.images.decode import Size
 from nin.data.listing import Listing
 from nin.data.splits import default_fraction, with_validation
@@ -44,7 +44,7 @@ class Request:
             raise InputError(f"The seed must be a whole number from 0 up, not {self.seed!r}.")
         self._architecture(self._recipe(None, None), None)
 
-    def resolve(self, listing: Listing, earlier: Plan | None) -> tuple[Plan, Dataset]:
+    def resolve(self, listing: Listing, earlier: Plan | None, held_before: np.ndarray | None) -> tuple[Plan, Dataset]:
         """What is left out, or given only by name, comes from the plan of a run that is being resumed."""
         if "train" not in listing.parts:
             raise InputError(f"The data has no training split, only {some(listing.parts)}. Pass the whole set.")
@@ -52,18 +52,22 @@ class Request:
         spec = self._architecture(recipe, earlier)
         size = self._size(listing, spec, earlier)
         check_size(adapted(spec, size, classes=max(2, len(listing.classes))))
-        dataset = load(listing, size, spec.channels if source else None)
+        dataset = load(listing, size, spec.channels if source else None, earlier.card.tones if earlier else None)
         classes = _classes(dataset, source)
-        dataset = dataset.with_classes(classes)
+        dataset = with_kin(dataset.with_classes(classes))
         val = default_fraction(dataset) if recipe.val is None else recipe.val
-        dataset = with_validation(dataset, val, recipe.holdout)
+        dataset = with_validation(dataset, val, recipe.holdout, held_before)
+        if val and "val" not in dataset.splits and any(dataset.splits["train"].part.groups):
+            log.warning("No group can be held out and leave its classes some images, so there is no validation.")
         spec = adapted(spec, size, dataset.channels, len(classes), keep_strides=source is not None)
         preprocessing: Preprocessing = "standardize" if spec.backbone else recipe.preprocessing
         card = Card(
             architecture=spec,
             classes=classes,
             preprocessing=source.card.preprocessing if source else preprocessing,
-            value_range=dataset.value_range,
+            value_range=dataset.tones.value_range,
+            dimmest=dataset.tones.dimmest,
+            background=dataset.tones.background,
         )
         plan = Plan(
             card=card,
@@ -72,6 +76,7 @@ class Request:
             images=len(dataset.splits["train"]),
             data=dataset.fingerprint(),
             init=checksum(source.state_dict()) if source else None,
+            reading=listing.reading,
         )
         return plan, dataset
 

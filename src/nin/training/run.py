@@ -1,5 +1,6 @@
 """A run folder: its settings, checkpoint, metrics and TensorBoard events."""
 
+import io
 import json
 import time
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors
 import safetensors.torch
 import xxhash
@@ -18,11 +20,12 @@ from torch import Tensor
 from nin.errors import InputError
 from nin.files import PARTIAL, write_whole
 from nin.formats import MODEL_FILE
-from nin.formats.safetensors import checksum
+from nin.formats.safetensors import checksum, read_tensors
 from nin.training.plan import Plan
 
 RUN_VERSION = 1
 SETTINGS, CHECKPOINT, METRICS, REPORT = "settings.json", "checkpoint.safetensors", "metrics.jsonl", "report.html"
+VALIDATION = "validation.npy"
 EVENTS, _LOCK = "events.out.tfevents.nin", ".lock"
 
 Row = dict[str, float]  # one epoch's metrics
@@ -89,8 +92,20 @@ class Run:
                 for path in self._made:
                     path.rmdir()
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: Plan, held_out: np.ndarray) -> None:
+        """`held_out` has the fingerprints of the validation images."""
         self._write(SETTINGS, json.dumps(_settings(plan), indent=2).encode() + b"\n")
+        np.save(buffer := io.BytesIO(), held_out)
+        self._write(VALIDATION, buffer.getvalue())
+
+    def held_out(self) -> np.ndarray | None:
+        """What `begin` was given, if the work in the folder has that record. Without it the split is made again."""
+        if self.folder is None or not self.has_progress():
+            return None
+        try:
+            return np.load(self.folder / VALIDATION)
+        except (OSError, ValueError, EOFError):
+            return None
 
     def has_progress(self) -> bool:
         return bool(self.folder and any((self.folder / name).exists() for name in (CHECKPOINT, MODEL_FILE)))
@@ -110,7 +125,7 @@ class Run:
     def check_same(self, then: Plan, plan: Plan) -> None:
         """Refuse to go on from work that was done on other data or settings."""
         resplit = (then.recipe.val, then.card.architecture.size) != (plan.recipe.val, plan.card.architecture.size)
-        if then.data != plan.data and not resplit:
+        if then.data != plan.data and not resplit and then.reading == plan.reading:
             raise InputError(
                 f"Cannot resume {self.folder}: the data has changed (its images, labels or validation split; "
                 f"{then.images:,} training images then, {plan.images:,} now). Restore it, or start a new run."
@@ -131,13 +146,11 @@ class Run:
         if self.folder is None or not (path := self.folder / CHECKPOINT).exists():
             return None
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                metadata = file.metadata()
+            tensors, metadata = read_tensors(path)
             checkpoint = Checkpoint(**json.loads(metadata["nin-checkpoint"]), tensors=tensors)
             if "checksum" in metadata and metadata["checksum"] != checksum(tensors):
                 raise ValueError("its tensors do not match their checksum")
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to start the run afresh.") from None
         if "run" in metadata and metadata["run"] != self._identity():
             raise InputError(f"{path} was saved by a run with other data or settings. Delete it to start afresh.")
@@ -179,7 +192,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
 
 def _differences(then: Any, now: Any, name: str = "") -> Iterator[str]:
     if isinstance(then, dict) and isinstance(now, dict):
-        for key in now:
+        for key in now | then:
             yield from _differences(then.get(key), now[key], key)
     elif then != now:
         yield f"{name} was {then} and is now {now}" if len(f"{then}{now}") < 80 else f"its {name} differ"

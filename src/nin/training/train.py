@@ -2,11 +2,13 @@
 
 import errno
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nin import __version__
@@ -14,12 +16,14 @@ from nin.console import log
 from nin.data.dataset import Dataset
 from nin.data.images.decode import Size
 from nin.data.inspection import Inspection, inspect_dataset
+from nin.data.reading import Reading, with_labels
 from nin.data.sources import open_source
 from nin.errors import InputError, TrainingError
 from nin.formats import locate
 from nin.formats.safetensors import load_model
 from nin.inference import classifier
 from nin.inference.classifier import Classifier
+from nin.inference.seen import sketches_of
 from nin.inference.torch_engine import TorchEngine
 from nin.models.model import Model
 from nin.models.spec import Architecture, parse_size
@@ -54,14 +58,28 @@ def train(
     init: PathLike | None = None,
     backbone: str | None = None,
     resume: bool = False,
+    groups: str | None = None,
+    label_pattern: str | None = None,
+    group_pattern: str | None = None,
+    exclude: str | Iterable[str] | None = None,
+    single_label: bool = False,
 ) -> Classifier:
     """Train a classifier. The arguments are those of `nin train`; whatever is left out is chosen from the data.
 
     `data` is a path, the name of a set, or arrays: `train(images, labels)`, `train((images, labels))`, or a mapping
-    with Keras's keys. Without `out`, nothing is written.
+    with Keras's keys. With a path, `labels` names a column. Without `out`, nothing is written.
     """
-    if isinstance(labels, (str, os.PathLike)):
-        raise InputError(f"The second argument is an array of labels. Name the run's folder: out={str(labels)!r}.")
+    if isinstance(labels, os.PathLike) or (isinstance(labels, str) and re.fullmatch(r"runs?([/\\].*)?|.*/", labels)):
+        raise InputError(f"The second argument gives the labels. Name the run's folder: out={str(labels)!r}.")
+    data, column = with_labels(data, labels)
+    reading = Reading.of(
+        labels=column,
+        groups=groups,
+        label_pattern=label_pattern,
+        group_pattern=group_pattern,
+        exclude=exclude,
+        single_label=single_label,
+    )
     request = Request(
         recipe=recipe,
         changes={"epochs": epochs, "val": val, "batch_size": batch_size, "lr": lr},
@@ -76,7 +94,8 @@ def train(
     with joined(device) as team, _explained(run), closing(run):
         finished = team.from_leader(lambda: run.claim(resume))
         earlier = team.from_leader(run.earlier_plan)
-        plan, dataset = request.resolve(open_source(data if labels is None else (data, labels)), earlier)
+        listing = open_source(data, reading.over(earlier.reading) if earlier else reading)
+        plan, dataset = request.resolve(listing, earlier, team.from_leader(run.held_out))
         if earlier:
             run.check_same(earlier, plan)
         if finished:
@@ -101,22 +120,23 @@ def _carry_out(plan: Plan, dataset: Dataset, source: Model | None, team: Team, r
             log.info(f"Resuming from step {start.step:,} of {plan.steps:,}.")
         else:
             initialize(model, plan.recipe.init, dataset.splits["train"], source, team.device)
-            team.from_leader(lambda: run.begin(plan))
+            held_out = dataset.splits["val"].fact("key") if "val" in dataset.splits else np.empty(0, np.uint64)
+            team.from_leader(lambda: run.begin(plan, held_out))
         history = fit(model, plan, dataset, team, run if team.leads else Run(None), start, bf16)
         model.network.zero_grad()
         made = plan.describe() | {"Device": hardware, "Software": f"nin {__version__}, PyTorch {torch.__version__}"}
         model.card, model.seen = team.from_leader(
             lambda: finish(model, plan, dataset, inspection, history, made, source, run.folder, team.device)
         )
-    return Classifier(TorchEngine(model, team.device), history)
+    return Classifier(TorchEngine(model, team.device), history, sketches_of(dataset.splits["train"]))
 
 
 def _introduce(inspection: Inspection, choices: dict[str, str]) -> None:
     log.info(inspection.headline())
+    for line in inspection.account():
+        log.info(line)
     for concern in inspection.concerns():
         log.warning(concern)
-    if inspection.value_range:
-        log.info("Images of more than 8 bits run from {:g} (black) to {:g} (white)".format(*inspection.value_range))
     for name, choice in choices.items():
         log.info(f"{name}: {choice}")
 

@@ -1,16 +1,32 @@
-"""Find copies of one picture: the same pixels, or for files, the same picture saved again."""
+"""Find copies of one picture: the same pixels, or for files, the same picture saved again or rescaled.
 
-from collections.abc import Sequence
+Sketches name a few suspects for each file. The files themselves then decide, in `same_picture.py`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from nin.data.dataset import Images
+from nin.data.images.same_picture import Verdict, compare
+from nin.data.images.sketches import comparable, nearest
+from nin.data.images.tones import Tones
+from nin.errors import ImageError
+from nin.parallel import mapped_if_slow
 
-# Re-encoding or rescaling a picture moves its stored pixels less than this, in levels of 255.
-_SKETCH_DISTANCE = 4.0
-_LARGEST_CHANGE = 24
-_NOISE_TO_CONTRAST = 0.05
-_NEIGHBOURS = 4
+_SUSPECTS = 3
+_CROWD = 4  # the neighbour whose distance says how alike different pictures are around here
+_ALONE = 0.25  # of that distance
+# A copy's sketch moves by a level, plus this much of its contrast over its shorter side.
+_SAVED_AGAIN, _RESCALED = 1.6, 6.0
+
+
+class Suspects(NamedTuple):
+    """Pairs in order of the poorer image, and then of distance."""
+
+    poorer: np.ndarray
+    richer: np.ndarray
+    stand_alone: np.ndarray  # they are far more like each other than like anything else
 
 
 def components(count: int, pairs: np.ndarray) -> np.ndarray:
@@ -30,42 +46,75 @@ def equal_pairs(values: np.ndarray) -> np.ndarray:
     return pairs[pairs[:, 0] != pairs[:, 1]]
 
 
-def copy_pairs(splits: Sequence[Images]) -> np.ndarray:
-    """Pairs of copies, numbered through all the splits in turn."""
-    exact = equal_pairs(np.concatenate([images.fact("look") for images in splits]))
-    if not splits[0].part.files:
-        return exact
-    from scipy.spatial import KDTree
+def find_pictures(
+    facts: np.ndarray, stored: tuple[int, int], tones: Tones, read: Callable[[int], bytes] | None
+) -> np.ndarray:
+    """A number for each image, shared by copies. `read` gives a file's bytes; arrays are copies only when equal."""
+    exact = equal_pairs(facts["look"])
+    if read is None:
+        return components(len(facts), exact)
+    distinct = np.delete(np.arange(len(facts)), exact[:, 0])
+    suspects = _suspects(facts[distinct], stored)
 
-    starts = np.cumsum([0, *map(len, splits)])
+    def source_of(rows: np.ndarray) -> tuple[int, int] | None:
+        """The image that the poorer one was made from: the first that is certain, or else the likest."""
+        copy, best = distinct[suspects.poorer[rows[0]]], None
+        for row in rows:
+            original = distinct[suspects.richer[row]]
+            try:
+                verdict, change = compare(read(original), read(copy), tones, bool(suspects.stand_alone[row]))
+            except ImageError:  # it has been moved or changed since
+                continue
+            if verdict is Verdict.CERTAIN:
+                return copy, original
+            if verdict is Verdict.LIKELY and (best is None or change < best[0]):
+                best = change, original
+        return (copy, best[1]) if best else None
 
-    def pixels(i: int) -> np.ndarray:
-        split = int(starts.searchsorted(i, "right")) - 1
-        return splits[split].store.pixels[splits[split].rows[i - starts[split]]].astype(np.float32)
-
-    distinct = np.delete(np.arange(starts[-1]), exact[:, 0])
-    sketches = np.concatenate([images.fact("sketch") for images in splits])[distinct].astype(np.float32)
-    near = KDTree(sketches).query(sketches, _NEIGHBOURS, distance_upper_bound=_SKETCH_DISTANCE, workers=-1)[1]
-    rows, columns = np.nonzero((near < len(distinct)) & (near != np.arange(len(distinct))[:, None]))
-    candidates = np.unique(np.sort(distinct[np.column_stack([rows, near[rows, columns]])]), axis=0)
-    alike = np.array([_same_picture(pixels(a), pixels(b)) for a, b in candidates], bool)
-    return np.concatenate([exact, candidates[alike]])
-
-
-def _same_picture(a: np.ndarray, b: np.ndarray) -> bool:
-    change = a - b
-    if np.abs(change).max() > _LARGEST_CHANGE:
-        return False
-    return bool(np.mean(change**2) <= _NOISE_TO_CONTRAST**2 * a.var((0, 1)).mean())
+    found = [pair for pair in mapped_if_slow(source_of, _by_poorer(suspects), 8) if pair]
+    return components(len(facts), np.concatenate([exact, np.array(found, int).reshape(-1, 2)]))
 
 
-def find_copies(splits: dict[str, Images]) -> list[list[tuple[str, int]]]:
-    """Each picture that occurs more than once, as the split and the index of every copy."""
-    names, starts = list(splits), np.cumsum([0, *map(len, splits.values())])
-    pairs = copy_pairs(list(splits.values()))
-    picture = components(starts[-1], pairs)
-    copies: dict[int, list[tuple[str, int]]] = {}
-    for i in np.unique(pairs).tolist():
-        split = int(starts.searchsorted(i, "right")) - 1
-        copies.setdefault(picture[i], []).append((names[split], int(i - starts[split])))
-    return list(copies.values())
+def _by_poorer(suspects: Suspects) -> Iterator[np.ndarray]:
+    starts = np.flatnonzero(np.diff(suspects.poorer)) + 1
+    return (rows[:_SUSPECTS] for rows in np.split(np.arange(len(suspects.poorer)), starts) if len(rows))
+
+
+def _suspects(facts: np.ndarray, stored: tuple[int, int]) -> Suspects:
+    """A file's neighbours of another size or encoding, and its very nearest if the two stand alone."""
+    sketches, sizes = comparable(facts["sketch"], facts["size"], stored), facts["size"].astype(np.int64)
+    qualities = np.column_stack([sizes.prod(1), -facts["loss"].astype(np.int64), sizes[:, 0]])
+    kinds = np.unique(qualities, axis=0, return_inverse=True)[1].ravel()  # a richer kind has a higher number
+    index, distance = nearest(sketches, _CROWD)
+    crowd = distance[:, -1]
+    index, distance = index[:, :1], distance[:, :1]
+    if kinds.any():
+        others = nearest(sketches, _SUSPECTS, kinds)
+        index, distance = np.hstack([index, others.rows]), np.hstack([distance, others.distance])
+    one, other, distance = np.arange(len(facts)).repeat(index.shape[1]), index.ravel(), distance.ravel()
+    is_poorer = (kinds[one] < kinds[other]) | ((kinds[one] == kinds[other]) & (one > other))
+    poorer, richer = np.where(is_poorer, one, other), np.where(is_poorer, other, one)
+
+    stand_alone = distance < _ALONE * np.maximum(crowd[poorer], crowd[richer])
+    is_rescaled = (sizes[poorer] != sizes[richer]).any(1)
+    skew = np.abs(sizes[poorer, 0] * sizes[richer, 1] - sizes[poorer, 1] * sizes[richer, 0])
+    keeps_shape = skew <= sizes[richer].sum(1)  # but for rounding
+    contrast = np.linalg.norm(sketches[:, 1:], axis=1)[richer]
+    allowed = 1 + np.where(is_rescaled, _RESCALED, _SAVED_AGAIN) * contrast / sizes[poorer].min(1)
+    kept = (distance <= allowed) & (stand_alone | ((kinds[poorer] != kinds[richer]) & keeps_shape))
+    rows = np.flatnonzero(kept)
+    rows = rows[np.unique(poorer[rows] * len(facts) + richer[rows], return_index=True)[1]]
+    rows = rows[np.lexsort((distance[rows], poorer[rows]))]
+    return Suspects(poorer[rows], richer[rows], stand_alone[rows])
+
+
+def resembling(facts: np.ndarray, known: np.ndarray, stored: tuple[int, int]) -> np.ndarray:
+    """Which images look like copies of `known` ones, whose files are not at hand. Sketches alone decide."""
+    sketches = np.concatenate([comparable(rows["sketch"], rows["size"], stored) for rows in (facts, known)])
+    is_known = np.arange(len(sketches)) >= len(facts)
+    index, distance = (found[: len(facts)] for found in nearest(sketches, _CROWD, is_known))
+    twin = known[(index[:, 0] - len(facts)).clip(min=0)]
+    is_another_kind = (twin["size"] != facts["size"]).any(1) | (twin["loss"] != facts["loss"])
+    contrast = np.linalg.norm(sketches[: len(facts), 1:], axis=1)
+    allowed = 1 + _SAVED_AGAIN * contrast / np.minimum(twin["size"], facts["size"]).min(1)
+    return is_another_kind & (distance[:, 0] <= allowed) & (distance[:, 0] < _ALONE * distance[:, -1])

@@ -21,16 +21,17 @@ import xxhash
 from filelock import FileLock
 
 from nin.console import progress
-from nin.data.images.decode import Size, decode
-from nin.data.images.depth import ValueRange, array_range, set_range, to_uint8
+from nin.data.images.decode import Decoded, Size, decode
+from nin.data.images.depth import Levels, array_range, levels_of, to_uint8
+from nin.data.images.sketches import WAVES, sketched
+from nin.data.images.tones import Ink, Tones, misfit
 from nin.data.listing import File, Stack
 from nin.errors import ImageError, InputError
 from nin.files import cache_folder, write_whole
 from nin.parallel import batched, mapped_if_slow
 
 MEMORY_BYTES = 1 << 28  # arrays larger than this go to a mapped file
-SKETCH = 4  # a sketch is the image in grey at this many cells a side
-_LAYOUT = 2  # raise it when the decoder's output or the index changes
+_LAYOUT = 3  # raise it when the decoder's output or the index changes
 _UNUSED_DAYS = 30
 
 FACTS = np.dtype(
@@ -38,11 +39,15 @@ FACTS = np.dtype(
         ("key", "u8"),  # fingerprint of the file's bytes, or of the array as it was given
         ("look", "u8"),  # fingerprint of the stored pixels
         ("size", "i4", 2),  # of the upright original
-        ("extremes", "f8", 2),  # NaN for an image of 8 bits
+        ("levels", "f8", len(Levels._fields)),  # NaN for an image of 8 bits
+        ("ink", "u1"),
+        ("loss", "u2"),
         ("colour", "?"),
-        ("sketch", "u1", SKETCH**2),
+        ("sketch", "f2", WAVES**2),
     ]
 )
+_OF_THE_FILE = ["key", "look", "size", "levels", "ink", "loss"]  # the others are worked out from the stored pixels
+_NO_LEVELS = (np.nan,) * len(Levels._fields)
 
 
 class Store(NamedTuple):
@@ -53,20 +58,31 @@ class Store(NamedTuple):
 
 class _Index(msgspec.Struct):
     file: str
-    value_range: ValueRange | None
+    tones: Tones
     stamps: bytes
     facts: bytes
     failures: dict[int, str]
 
 
-class AnyRange:
-    """For a first pass, which is only after the images' extremes."""
+def is_deep(facts: np.ndarray) -> np.ndarray:
+    return ~np.isnan(facts["levels"][:, 0])
 
 
-def store_files(
-    files: Sequence[File], place: str, size: Size, value_range: ValueRange | type[AnyRange] | None
-) -> Store:
-    """`place` names the source and the split, whose entry in the cache this brings up to date."""
+def misfits(store: Store, tones: Tones) -> dict[int, str]:
+    """The rows that these tones spoil, and why."""
+    deep, inks = is_deep(store.facts), store.facts["ink"]
+    reasons = {
+        row: misfit(Levels(*store.facts["levels"][row]) if deep[row] else None, inks[row], tones)
+        for row in np.flatnonzero(deep | (inks != Ink.OPAQUE)).tolist()
+    }
+    return {row: reason for row, reason in reasons.items() if reason}
+
+
+def store_files(files: Sequence[File], place: str, size: Size, tones: Tones | None) -> Store:
+    """`place` names the source and the split, whose entry in the cache this brings up to date.
+
+    A first pass, which is only after the images' levels and ink, gives no `tones`, and takes those of the entry.
+    """
     root = cache_folder("stores")
     entry = root / xxhash.xxh3_64_hexdigest(os.fsencode(f"{_LAYOUT} {place} {size}"))
     identities = (os.fsencode(file.stamp) for file in files)
@@ -75,9 +91,10 @@ def store_files(
         entry.mkdir(exist_ok=True)
         entry.touch()
         index, old = _open_entry(entry, size)
-        wanted = index.value_range if isinstance(value_range, type) else value_range
+        wanted = tones or index.tones
         old_stamps = np.delete(np.frombuffer(index.stamps, np.uint64), list(old.failures))
-        usable = np.isnan(old.facts["extremes"][:, 0]) | (wanted == index.value_range)
+        usable = ~is_deep(old.facts) | (wanted.value_range == index.tones.value_range)
+        usable &= (old.facts["ink"] == Ink.OPAQUE) | (wanted.background == index.tones.background)
         unchanged = index.stamps == stamps.tobytes() and usable.all()
         if unchanged and not any(_is_readable(files[i], size) for i in old.failures):
             return old
@@ -115,7 +132,7 @@ def _open_entry(entry: Path, size: Size) -> tuple[_Index, Store]:
         pixels = np.memmap(entry / index.file, np.uint8, "r", shape=shape) if len(facts) else np.empty(shape, np.uint8)
         return index, Store(np.asarray(pixels), facts, index.failures)
     except (OSError, ValueError, msgspec.DecodeError):
-        return _Index("", None, b"", b"", {}), Store(np.empty((0, *size, 3), np.uint8), np.empty(0, FACTS), {})
+        return _Index("", Tones(), b"", b"", {}), Store(np.empty((0, *size, 3), np.uint8), np.empty(0, FACTS), {})
 
 
 def _evict_unused(root: Path) -> None:
@@ -138,18 +155,17 @@ def _decode_into(
     cached: list[int | None],
     old: Store,
     size: Size,
-    value_range: ValueRange | None,
+    tones: Tones,
 ) -> tuple[np.ndarray, dict[int, str]]:
     def one(i: int) -> tuple[np.ndarray, tuple] | str:
         if (row := cached[i]) is not None:
-            return old.pixels[row], old.facts[row].item()[:4]
+            return old.pixels[row], old.facts[_OF_THE_FILE][row].item()
         try:
             content = files[i].read()
-            pixels, original, extremes = decode(content, size, value_range)
+            decoded = decode(content, size, tones)
         except ImageError as error:
             return str(error)
-        key, look = xxhash.xxh3_64_intdigest(content), xxhash.xxh3_64_intdigest(pixels.data)
-        return pixels, (key, look, original, extremes or (np.nan, np.nan))
+        return decoded.pixels, _facts_of(content, decoded)
 
     _check_room(target.parent, len(files) * math.prod(size) * 3)
     facts, failures = np.zeros(len(files), FACTS), dict[int, str]()
@@ -160,12 +176,18 @@ def _decode_into(
             if read := {i: result for i, result in results if not isinstance(result, str)}:
                 pixels = np.stack([image for image, _ in read.values()])
                 out.write(pixels.data)
-                for (i, (_, known)), *seen in zip(read.items(), _has_colour(pixels), _sketches(pixels), strict=True):
-                    facts[i] = (*known, *seen)
+                rows = list(read)
+                facts[_OF_THE_FILE][rows] = [known for _, known in read.values()]
+                facts["colour"][rows], facts["sketch"][rows] = _has_colour(pixels), sketched(pixels)
             advance(len(results))
         out.flush()
         os.fsync(out.fileno())
     return np.delete(facts, list(failures)), failures
+
+
+def _facts_of(content: bytes, decoded: Decoded) -> tuple:
+    key, look = xxhash.xxh3_64_intdigest(content), xxhash.xxh3_64_intdigest(decoded.pixels.data)
+    return key, look, decoded.size, decoded.levels or _NO_LEVELS, decoded.ink, decoded.loss
 
 
 def _has_colour(images: np.ndarray) -> np.ndarray:
@@ -173,52 +195,44 @@ def _has_colour(images: np.ndarray) -> np.ndarray:
     return ((red != green) | (green != blue)).any(1)
 
 
-def _sketches(images: np.ndarray) -> np.ndarray:
-    """The green channel's mean in each cell."""
-    sums, counts = images[..., 1], 1
-    for axis in (1, 2):
-        edges = np.arange(SKETCH + 1) * sums.shape[axis] // SKETCH
-        sums = np.add.reduceat(sums, edges[:-1], axis, np.int64)
-        counts = np.multiply.outer(counts, np.diff(edges).clip(min=1))
-    return np.rint(sums / counts).reshape(len(images), -1)
+def stack_levels(stacks: Sequence[Stack]) -> np.ndarray:
+    return np.concatenate([levels_of(chunk) for stack in stacks for chunk in stack.chunks()])
 
 
-def stack_extremes(stacks: Sequence[Stack]) -> ValueRange:
-    pairs = np.array([(chunk.min(), chunk.max()) for stack in stacks for chunk in stack.chunks()], float)
-    return float(pairs[:, 0].min()), float(pairs[:, 1].max())
+def _stack_range(stacks: Sequence[Stack], tones: Tones) -> tuple[float, float]:
+    levels, dtype = stack_levels(stacks), stacks[0].dtype
+    try:
+        value_range = array_range(dtype, levels, tones.value_range)
+        brightest = Levels(*levels[levels[:, 2].argmax()])
+        if (dtype == np.uint16 or value_range == tones.value_range) and (why := misfit(brightest, Ink.OPAQUE, tones)):
+            raise ImageError(why)
+    except ImageError as error:
+        raise InputError(f"Cannot use the array of images: {error}.") from None
+    return value_range
 
 
-def stack_range(stacks: Sequence[Stack]) -> ValueRange | None:
-    """The set's rule, if its arrays have 16 bits."""
-    return set_range(stack_extremes(stacks)) if stacks and stacks[0].dtype == np.uint16 else None
-
-
-def store_stacks(stacks: Sequence[Stack], size: Size, value_range: ValueRange | None) -> Store:
+def store_stacks(stacks: Sequence[Stack], size: Size, tones: Tones) -> Store:
     count, channels = sum(stack.shape[0] for stack in stacks), stacks[0].shape[3]
-    shape, dtype = (count, *size, channels), stacks[0].dtype
+    shape = (count, *size, channels)
     if any(stack.shape[3] != channels for stack in stacks):
         raise InputError("The arrays of one split differ in their number of channels.")
-    if dtype != np.uint8 and not (dtype == np.uint16 and value_range):
-        try:
-            value_range = array_range(dtype, stack_extremes(stacks))
-        except ImageError as error:
-            raise InputError(f"Cannot use the array of images: {error}.") from None
+    value_range = None if stacks[0].dtype == np.uint8 else _stack_range(stacks, tones)
     keys, sizes = [], np.repeat([stack.shape[1:3] for stack in stacks], [stack.shape[0] for stack in stacks], 0)
 
     def chunks() -> Iterator[np.ndarray]:
         for stack in stacks:
             for chunk in stack.chunks():
-                pixels = np.ascontiguousarray(to_uint8(chunk, value_range))
+                pixels = np.ascontiguousarray(to_uint8(chunk, value_range) if value_range else chunk)
                 keys.append(np.fromiter(map(xxhash.xxh3_64_intdigest, pixels), np.uint64, len(pixels)))
                 if pixels.shape[1:3] == size:
                     yield pixels
                 else:
-                    yield from (decode(image, size, None, channels).pixels[None] for image in pixels)
+                    yield from (decode(image, size, channels=channels).pixels[None] for image in pixels)
 
     pixels = _gathered(chunks(), shape)
     facts = np.zeros(count, FACTS)
     facts["key"] = facts["look"] = np.concatenate(keys)
-    facts["size"], facts["extremes"], facts["colour"] = sizes, np.nan, channels > 1
+    facts["size"], facts["levels"], facts["colour"] = sizes, np.nan, channels > 1
     return Store(pixels, facts, {})
 
 

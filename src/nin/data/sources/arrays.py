@@ -10,9 +10,10 @@ from typing import IO, Any
 import numpy as np
 from natsort import natsorted
 
-from nin.data.listing import SPLITS, Listing, Part, Stack, chunk_rows, split_named
+from nin.data.listing import SPLITS, Listing, Part, Stack, chunk_rows
 from nin.data.named import NAMED_SETS, recognise
 from nin.data.sources.tree import check_unpacked
+from nin.data.sources.words import split_named
 from nin.errors import InputError, some
 
 MAX_IMAGE_BYTES = 1 << 30

@@ -1,23 +1,60 @@
-"""Hugging Face parquet files: an image column, a label column, and the split in the file's name."""
+"""Hugging Face parquet files: an image column, other columns as in a table, and the split in the file's path."""
 
 import json
 import re
 import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
-from nin.data.listing import File, Listing, Sample, Skipped, split_named
-from nin.data.sources.tree import check_unpacked
-from nin.errors import ImageError, InputError, some
+from nin.data.listing import File, Listing, Sample, Skipped
+from nin.data.reading import NO_GROUPS, Reading
+from nin.data.sources import words
+from nin.data.sources.choose import account
+from nin.data.sources.columns import Column, Roles, Setting, assign_roles
+from nin.data.sources.table_file import as_cell
+from nin.data.sources.tree import Place, Tree, check_unpacked
+from nin.errors import ImageError, InputError, LayoutError, Way, some
 
 
-def read_parquet(files: list[File]) -> Listing:
+def _pyarrow() -> Any:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
         raise InputError("Reading parquet needs pyarrow. Install it with: pip install pyarrow") from None
+    return pyarrow
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Any]:
+    pyarrow = _pyarrow()
+    try:
+        with pyarrow.parquet.ParquetFile(file.name) as table:
+            yield table
+    except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
+        raise InputError(f"{file.name} is not a readable parquet file: {error}") from None
+
+
+def count_images(files: Tree) -> int:
+    """The rows of those files that hold images."""
+    count = 0
+    for file in files.values():
+        with _opened(file) as table:
+            if _image_columns(table.schema_arrow):
+                count += table.metadata.num_rows
+    return count
+
+
+def read_parquet(files: Tree, reading: Reading) -> Listing:
+    """Each file's place begins with the name of the folder that was passed, which may be that of a split."""
+    if reading.label_pattern or reading.group_pattern:
+        raise InputError("Images in parquet files have no paths for a pattern. Name a column: --labels or --groups.")
+    if not reading.first_release:
+        _check_one_configuration(files)
+    pyarrow = _pyarrow()
     lock = threading.Lock()
 
     @lru_cache(2)
@@ -35,47 +72,127 @@ def read_parquet(files: list[File]) -> Listing:
             raise ImageError("its bytes are not in the file")
         return content
 
+    images, named_splits, cells = list[File](), list[str](), defaultdict[str, list[str]](list)
+    for place, file in files.items():
+        with _opened(file) as table:
+            groups = [table.metadata.row_group(i) for i in range(table.num_row_groups)]
+            check_unpacked(file.name, sum(group.total_byte_size for group in groups))
+            image_column, class_names = _image_column(table.schema_arrow, file), _class_names(table.schema_arrow)
+            for heading, column in _plain_columns(table, class_names, file):
+                cells[heading] += [""] * (len(images) - len(cells[heading])) + column
+        rows = [(i, row) for i, group in enumerate(groups) for row in range(group.num_rows)]
+        for i, row in enumerate(rows):
+            images.append(File(f"{file.name}#{i}", f"{file.stamp} {i}", partial(read, file.name, image_column, *row)))
+        named_splits += [_split(place, file, len(files) == 1, reading)] * len(rows)
+    columns = [Column(heading, column + [""] * (len(images) - len(column))) for heading, column in cells.items()]
+    name = some((file.name for file in files.values()), 2)
+    roles = _roles(columns, list(class_names), name, len(images), reading)
+
     samples, skipped = [], []
-    for file in files:
-        try:
-            with pyarrow.parquet.ParquetFile(file.name) as table:
-                groups = [table.metadata.row_group(i) for i in range(table.num_row_groups)]
-                check_unpacked(file.name, sum(group.total_byte_size for group in groups))
-                image_column, label_column, names = _columns(table.schema_arrow, file.name)
-                labels = table.read([label_column]).column(0).to_pylist()
-        except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
-            raise InputError(f"{file.name} is not a readable parquet file: {error}") from None
-        places = [(i, row) for i, group in enumerate(groups) for row in range(group.num_rows)]
-        split = _split(Path(file.name), alone=len(files) == 1)
-        for i, (place, label) in enumerate(zip(places, labels, strict=True)):
-            image = File(f"{file.name}#{i}", f"{file.stamp} {i}", partial(read, file.name, image_column, *place))
-            if label is None or label == -1:
-                skipped.append(Skipped(image.name, "it has no label"))
-            elif names and label not in range(len(names)):
-                raise InputError(f"Row {i} of {file.name} has the label {label!r}, beyond its {len(names)} classes.")
-            else:
-                samples.append(Sample(image, names[label] if names else str(label), split))
+    for i, image in enumerate(images):
+        if roles.labels[i] in ("", "-1"):
+            skipped.append(Skipped(image.name, "it has no label"))
+            continue
+        split = _at(roles.splits, i) if roles.splits and named_splits[i] == "train" else named_splits[i]
+        samples.append(Sample(image, roles.labels[i], split, _at(roles.groups, i), _at(roles.folds, i)))
     if not samples:
-        raise InputError(f"No row of {some(file.name for file in files)} has a label.")
-    return Listing.of(samples, skipped)
+        raise InputError(f"No row of {name} has a label.")
+    listing = Listing.of(samples, skipped)
+    uses = {image_column: "images"} | {column.heading: roles.uses.get(column.heading, "") for column in columns}
+    listing.notes = [f"Parquet: {account(uses)}"]
+    return listing
 
 
-def _split(path: Path, alone: bool) -> str:
-    words = [*re.split(r"[-_.]", path.stem), path.parent.name]
-    split = next(filter(None, map(split_named, words)), None)
-    if split is None and not alone and re.fullmatch(r"(?!data-).+-\d+-of-\d+.*", path.stem):
-        raise InputError(f"{path} belongs to a split other than train, validation or test. Move it away.")
+def _at(cells: Sequence[str], i: int) -> str:
+    return cells[i] if cells else ""
+
+
+def _roles(columns: list[Column], class_labels: list[str], name: str, count: int, reading: Reading) -> Roles:
+    """A column called `label` comes first, and then the one that Hugging Face marks as classes."""
+    headings = [column.heading for column in columns]
+    usual = [heading for heading in ("label", "labels", "fine_label") if heading in headings]
+    if not reading.labels and (usual or len(class_labels) == 1):
+        reading = reading.replace(labels=(usual or class_labels)[0])
+    roles = assign_roles(columns, Setting(name=name, numbers=range(count), reading=reading))
+    if roles.doubt:
+        raise roles.doubt
+    if not roles.labels:
+        raise InputError(f"{name} has no column {reading.labels or 'of labels'}; it has {some(headings, 30)}.")
+    if reading.groups not in (None, NO_GROUPS) and not roles.groups:
+        raise InputError(f"{name} has no column {reading.groups}; it has {some(headings, 30)}.")
+    return roles
+
+
+def _image_columns(schema: Any) -> list[str]:
+    return [field.name for field in schema if str(field.type).startswith("struct") and "bytes:" in str(field.type)]
+
+
+def _image_column(schema: Any, file: File) -> str:
+    found = [name for name in _image_columns(schema) if not words.mentions_masks(name)]
+    if len(found) != 1:
+        raise InputError(f"{file.name} needs one image column and one label column; it has {some(schema.names)}.")
+    return found[0]
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {
+        heading: feature.get("names", [])
+        for heading, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+
+
+def _plain_columns(table: Any, class_names: dict[str, list[str]], file: File) -> Iterator[tuple[str, list[str]]]:
+    """The columns of text and numbers, with class numbers as names. Others, such as embeddings, stay unread."""
+    for field in table.schema_arrow:
+        is_bulky = re.search("struct|binary|list", str(field.type)) and field.name not in ("label", "labels")
+        if field.name in _image_columns(table.schema_arrow):
+            continue
+        if is_bulky:
+            yield field.name, []
+            continue
+        values = table.read([field.name]).column(0).to_pylist()
+        if names := class_names.get(field.name):
+            for i, value in enumerate(values):
+                if value not in (None, -1) and value not in range(len(names)):
+                    raise InputError(
+                        f"Row {i} of {file.name} has the label {value!r}, beyond its {len(names)} classes."
+                    )
+            values = [None if value in (None, -1) else names[value] for value in values]
+        yield field.name, list(map(as_cell, values))
+
+
+def _split(place: Place, file: File, alone: bool, reading: Reading) -> str:
+    """As Hugging Face finds it: a word of the file's name, or else of a folder's."""
+    name = words.stem(place[-1])
+    if reading.first_release:
+        known = (word for word in (*re.split("[-_.]", name), place[-2]) if not word.startswith("eval"))
+        return next(filter(None, map(words.split_named, known)), "train")
+    found = [words.split_mentioned(part) for part in (name, *reversed(place[1:-1]))]
+    split = next(filter(None, [*found, words.split_named(place[0].removeprefix("partial-"))]), None)
+    if split is None and not alone and re.fullmatch(r"(?!data-).+-\d+-of-\d+.*", name):
+        raise LayoutError(
+            f"{file.name} belongs to a split other than train, validation or test.",
+            [Way("To do without it", ["--exclude", f"{name.partition('-')[0]}-*"])],
+        )
     return split or "train"
 
 
-def _columns(schema: Any, name: str) -> tuple[str, str, list[str]]:
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    images = [field.name for field in schema if str(field.type).startswith("struct") and "bytes:" in str(field.type)]
-    labels = {
-        k: f.get("names", []) for k, f in features.items() if isinstance(f, dict) and f.get("_type") == "ClassLabel"
-    }
-    usual = [column for column in ("label", "labels", "fine_label") if column in (labels or schema.names)]
-    candidates = usual[:1] or list(labels)
-    if len(images) != 1 or len(candidates) != 1 or "list" in str(schema.field(candidates[0]).type):
-        raise InputError(f"{name} needs one image column and one label column; it has {some(schema.names)}.")
-    return images[0], candidates[0], labels.get(candidates[0], [])
+def _check_one_configuration(files: Tree) -> None:
+    """Folders that name neither a split nor a shard hold versions of the set, which share their images."""
+    configurations = {}
+    for place in files:
+        folders = place[1:-1]
+        own = tuple(name for name in folders if not words.splits_mentioned(name) and not _is_shard(name))
+        configurations[own] = folders[: folders.index(own[-1]) + 1] if own else ()
+    if len(configurations) > 1:
+        paths = ["/".join(folders) for folders in configurations.values() if folders]
+        raise LayoutError(
+            f"The parquet files are of several configurations: {some(paths)}. Pass one of them.",
+            [Way(f"For {path}", inside=path) for path in paths[:4]],
+        )
+
+
+def _is_shard(name: str) -> bool:
+    return name.isdecimal() or "=" in name or words.is_shard(name)

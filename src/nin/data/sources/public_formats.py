@@ -15,6 +15,7 @@ import numpy as np
 
 from nin.data.listing import File, Listing, Part, Stack
 from nin.data.named import NAMED_SETS
+from nin.data.reading import Reading
 from nin.data.sources.arrays import from_stacks
 from nin.data.sources.safe_pickle import text, unpickle
 from nin.data.sources.tree import Tree
@@ -27,7 +28,7 @@ _IDX = re.compile(r"(?:.*[-_])?(train|t10k|test)-(images|labels)[-.]idx[13]-ubyt
 Folder = dict[str, File]
 
 
-def find_packed(tree: Tree) -> dict[str, Callable[[], Listing]]:
+def find_packed(tree: Tree, reading: Reading) -> dict[str, Callable[[], Listing]]:
     """A reader for each set in the tree, by the name of its folder. Two forms of one CIFAR set count once."""
     folders: dict[tuple[str, ...], Folder] = defaultdict(dict)
     for parts, file in tree.items():
@@ -40,7 +41,7 @@ def find_packed(tree: Tree) -> dict[str, Callable[[], Listing]]:
             elif name in ("train.bin", "test.bin") or (name in ("train", "test") and "meta" in folder):
                 found.setdefault("cifar100", (file, partial(_read_cifar100, folder)))
             elif _IDX.fullmatch(name):
-                found[key, "idx"] = file, partial(_read_idx, folder)
+                found[key, "idx"] = file, partial(_read_idx, folder, reading)
             elif name in ("train_32x32.mat", "test_32x32.mat"):
                 found[key, "svhn"] = file, partial(_read_svhn, folder)
     return {str(Path(file.name).parent): reader for file, reader in found.values()}
@@ -104,7 +105,7 @@ def _cifar_batch(file: File, label_bytes: int, prefix: str, classes: int) -> tup
     return pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels
 
 
-def _read_idx(folder: Folder) -> Listing:
+def _read_idx(folder: Folder, reading: Reading) -> Listing:
     files: dict[str, Folder] = defaultdict(dict)
     for name, file in folder.items():
         if match := _IDX.fullmatch(name):
@@ -114,7 +115,13 @@ def _read_idx(folder: Folder) -> Listing:
     for pair in files.values():
         for kind in {"images", "labels"} - set(pair):
             raise InputError(f"{next(iter(pair.values())).name} has no IDX file of {kind} beside it.")
-    return from_stacks({split: (Stack.of(_idx(f["images"])), _idx(f["labels"])) for split, f in files.items()})
+    pairs = {}
+    for split, pair in files.items():
+        images = _idx(pair["images"])
+        if Path(pair["images"].name).name.startswith("emnist") and images.ndim == 3 and not reading.first_release:
+            images = images.transpose(0, 2, 1)  # EMNIST stores columns, where the others store rows
+        pairs[split] = Stack.of(images), _idx(pair["labels"])
+    return from_stacks(pairs)
 
 
 def _idx(file: File) -> np.ndarray:

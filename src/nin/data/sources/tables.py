@@ -1,148 +1,231 @@
-"""A CSV file of paths and labels, with optional split and group columns."""
+"""The evidence of tables and lists: the images that their rows name, and what their columns say of them."""
 
-import csv
-import io
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
-from nin.data.listing import File, Listing, Sample, Skipped, split_named
-from nin.data.sources.tree import Tree, has_image_suffix
-from nin.errors import InputError, some
+from nin.data.listing import File, Skipped
+from nin.data.reading import Reading
+from nin.data.sources import words
+from nin.data.sources.columns import Column, Setting, assign_roles
+from nin.data.sources.finder import Finder, narrowed
+from nin.data.sources.folders import excluding
+from nin.data.sources.proposal import TableProposal
+from nin.data.sources.table_file import Row, Table, read_table
+from nin.data.sources.tree import Place, Tree, has_image_suffix
+from nin.errors import InputError, LayoutError, Way, some
 
-TABLE_SUFFIXES = (".csv", ".tsv")
-
-# Headings, lower case and without separators, from the likeliest down.
-_HEADINGS = {
-    "path": (
-        *("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "imagefile"),
-        *("fname", "photo", "picture", "imageid", "id", "name"),
-    ),
-    "label": ("label", "class", "classname", "category", "target", "tag"),
-    "split": ("split", "set", "subset", "dataset", "partition", "isvalid"),
-    "group": ("group", "groupid"),
-}
-_NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
-_TITLE_ROWS = 50
-
-Row = tuple[int, list[str]]
+_ANSWERS = frozenset({"submission", "predictions", "prediction"})
+_OUR_ANSWERS = ["path", "label", "probability"]  # as `nin predict --csv` begins
+_GLANCE_BYTES = 1 << 14
 
 
-def read_table(table: File, beside: Callable[[str], File | None], tree: Callable[[], Tree]) -> Listing:
-    """`beside` finds a file by its path from the table; `tree` lists the table's folder, for partial paths."""
-    try:
-        lines = io.StringIO(table.read().decode("utf-8-sig"), newline=None).readlines()
-    except UnicodeDecodeError:
-        raise InputError(f'{table.name} is not UTF-8. Save it again as "CSV UTF-8".') from None
-    heading, columns, rows = _layout(table.name, lines)
-    by_name = cache(lambda: _index(tree()))
-    samples: dict[str, tuple[int, Sample]] = {}
-    skipped = []
-    for number, row in rows:
-        where = f"row {number} of {table.name}"
-        if len(row) > len(heading):
-            raise InputError(
-                f"There are {len(row)} cells in {where}, under {len(heading)} columns. "
-                "Put quotes around any cell that holds the separator."
-            )
-        cells = defaultdict(str, {role: row[i] for role, i in columns.items() if i < len(row)})
-        path = cells["path"].replace("\\", "/")
-        file = (beside(path) or _by_ending(path, by_name(), where)) if path else None
-        if file is None or cells["label"].casefold() in _NO_LABEL:
-            skipped.append(Skipped(path, f"it has no label ({where})" if file else f"no such file ({where})"))
+def propose_table(file: File, place: Place, finder: Finder, reading: Reading) -> TableProposal:
+    """The table that the user passed."""
+    table = read_table(file, [partial(finder.exactly, folder=()), partial(finder.find, folder=())])
+    if table is None:
+        raise InputError(
+            f"No column of {file.name} names an image: there is no such file for any of its cells. It needs a "
+            "column of paths, which start at the file's folder, and one of labels."
+        )
+    return _proposal(table, place, finder, reading, is_data=True)
+
+
+def propose_tables(
+    tables: Tree, finder: Finder, reading: Reading, classes: Collection[str], notes: list[str]
+) -> list[TableProposal]:
+    """Those of a folder's text files that name its images. `notes` is told of the tables that were passed over."""
+    proposals, unrelated = [], {}
+    numbering: dict[Place, dict[str, Place]] = {}  # by folder
+    for place, file in tables.items():
+        if not _ANSWERS.isdisjoint(words.words(place[-1])):
+            notes.append(f"{'/'.join(place)} is not used: by its name it holds answers, and not labels")
             continue
-        split = _split(cells["split"], heading[columns["split"]], where) if "split" in columns else "train"
-        sample = Sample(file, " ".join(cells["label"].split()), split, cells["group"].casefold())
-        first, earlier = samples.setdefault(file.name, (number, sample))
-        if earlier[1:] != sample[1:]:
-            raise InputError(f"{path} has another label, split or group in {where} than in row {first}. Keep one.")
-    if len(samples) <= len(skipped):
-        cause = f" The first: {skipped[0].path!r}, {skipped[0].reason}." if skipped else ""
-        raise InputError(f"Most rows of {table.name} give no labelled image.{cause} Paths start at the file's folder.")
-    _check_spellings(table.name, list(samples.values()))
-    return Listing.of([sample for _, sample in samples.values()], skipped)
-
-
-def _layout(name: str, lines: list[str]) -> tuple[list[str], dict[str, int], Iterator[Row]]:
-    """The heading, each role's column and the rows under it. Title rows above the heading are passed over."""
-    for start, line in enumerate(lines[:_TITLE_ROWS]):
         try:
-            delimiter = csv.Sniffer().sniff(line[:4096].replace("'", ""), ",;\t|").delimiter
-        except csv.Error:
-            continue
-        first = next(_rows(name, [line], delimiter, start, strict=False), (0, []))[1]
-        keys = [re.sub(r"[\W_]|(?<!s)s$", "", cell.casefold()) for cell in first]
-        columns = {}
-        for role, known in _HEADINGS.items():
-            if match := next((heading for heading in known if heading in keys), None):
-                if keys.count(match) > 1:
-                    raise InputError(f"Row {start + 1} of {name} has two columns named {match!r}. Rename one.")
-                columns[role] = keys.index(match)
-        if "path" in columns and "label" in columns:
-            rows = _rows(name, lines[start + 1 :], delimiter, start + 1)
-            return first, columns, (row for row in rows if row[1] != first)
-        images = [i for i, cell in enumerate(first) if has_image_suffix(cell)]
-        if images and len(first) == 2:  # two columns explain themselves, whatever their headings
-            return first, {"path": images[0], "label": 1 - images[0]}, _rows(name, lines[start:], delimiter, start)
-        if images or ("path" in columns and len(columns) > 1):
-            break
-    raise InputError(f"{name} has no row of headings with `path` and `label` (`split` and `group` are optional).")
+            table = _related(file, place, finder)
+            if table is None:
+                unrelated[place] = file
+            elif table.headings[:3] == _OUR_ANSWERS:
+                notes.append(f"{'/'.join(place)} is not used: it holds a model's answers")
+            else:
+                proposals.append(_proposal(table, place, finder, reading, classes=classes))
+                numbering[place[:-1]] = _numbering(table, proposals[-1]) or numbering.get(place[:-1], {})
+        except LayoutError:
+            raise
+        except InputError as error:
+            raise LayoutError(str(error), [Way("To do without that file", excluding(["/".join(place)]))]) from None
+    for place, file in list(unrelated.items()):
+        finder.numbered = numbering.get(place[:-1], {})
+        if finder.numbered and (table := _related(file, place, finder)) and len(table.rows) == len(finder.numbered):
+            proposals.append(_proposal(table, place, finder, reading, classes=classes))
+            del unrelated[place]
+    finder.numbered = {}
+    worth_naming = [p for p in unrelated if not p[-1].lower().endswith(".txt") or words.splits_mentioned(p[-1])]
+    if worth_naming:
+        notes.append(f"Not used, since no column names the images: {some(map('/'.join, worth_naming))}")
+    return proposals
 
 
-def _rows(name: str, lines: list[str], delimiter: str, before: int, strict: bool = True) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    number = before + 1
+def _related(file: File, place: Place, finder: Finder) -> Table | None:
+    """The table, if it is about these images. A glance at its first bytes spares a large or foreign file the rest."""
+    find = partial(finder.find, folder=place[:-1])
+    glance = file.read()[:_GLANCE_BYTES].replace(b"\0", b"").decode(errors="replace")
+    cells = {cell.strip(" \"'") for cell in re.split(r"[\r\n\t,;|]|\": ", glance)} | set(glance.split())
+    if not any(has_image_suffix(cell) or find(cell) for cell in cells):
+        return None
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield number, cells
-            number = before + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"Cannot read row {number} of {name}: {error}. Check its quotes.") from None
+        table = read_table(file, [find])
+    except InputError:
+        if place[-1].lower().endswith(".txt") and not words.splits_mentioned(place[-1]):
+            return None  # prose that happens to name an image
+        raise
+    if table is None:
+        return None
+    paths = [row.cells[table.path_column] for row in table.rows]
+    if all(path.isdecimal() for path in paths) and not _numbers_are_ids(table, paths, find):
+        return None
+    return table
 
 
-def _split(cell: str, heading: str, where: str) -> str:
-    flags = {"true": "val", "1": "val", "false": "train", "0": "train"} if "valid" in heading.casefold() else {}
-    if split := flags.get(cell.casefold()) or split_named(cell):
-        return split
-    raise InputError(f"The split is {cell!r} in {where}. It must be train, val or test.")
+def _numbers_are_ids(table: Table, paths: list[str], find: partial[list[Place]]) -> bool:
+    """Numbers name images by chance in a log, or in a list of the classes, whose every row says something new."""
+    if 2 * sum(bool(find(path)) for path in paths) <= len(paths):
+        return False
+    columns = list(zip(*(row.cells for row in table.rows), strict=True))
+    return len(columns) == 1 or any(len(set(cells)) < len(cells) for cells in columns)
 
 
-def _normal(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _numbering(table: Table, proposal: TableProposal) -> dict[str, Place]:
+    """What a list of `17 bird/a.jpg` calls each image."""
+    numbers = [row.cells[0] for row in table.rows]
+    is_index = len(table.headings) == 2 and table.path_column == 1 and all(map(str.isdecimal, numbers))
+    if is_index and len(set(numbers)) == len(numbers) == len(proposal.listed):
+        return dict(zip(numbers, proposal.listed, strict=True))
+    return {}
 
 
-def _index(tree: Tree) -> dict[str, list[File]]:
-    """Images by every ending of their path, with and without the suffix."""
-    index = defaultdict(list)
-    for parts, file in tree.items():
-        if has_image_suffix(parts[-1]):
-            for i in range(len(parts)):
-                ending = _normal("/".join(parts[i:]))
-                index[ending].append(file)
-                index[ending.rpartition(".")[0]].append(file)
-    return index
+def _proposal(
+    table: Table, place: Place, finder: Finder, reading: Reading, is_data: bool = False, classes: Collection[str] = ()
+) -> TableProposal:
+    proposal = TableProposal("/".join(place))
+    named_split = next(filter(None, map(words.split_mentioned, (words.stem(place[-1]), *reversed(place[:-1])))), None)
+    found = list(_located(table, place[:-1], named_split, finder, proposal.missing))
+    proposal.excluded = len(table.rows) - len(found) - len(proposal.missing)
+    rows, places = [row for row, _ in found], [image for _, image in found]
+    columns = [
+        Column(heading, [row.cells[i] for row in rows])
+        for i, heading in enumerate(table.headings)
+        if i != table.path_column
+    ]
+    if _is_split_list(table, place, columns):
+        columns, named_split = [_numbered_splits(columns[0], place)], None
+    elif len(columns) == 1 and not table.has_headings and not is_data:  # identity.txt, patients.txt
+        kinds = [word for word in words.words(place[-1]) if word.removesuffix("s") in words.PEOPLE]
+        columns[0].heading = kinds[0] if kinds else columns[0].heading
+    numbers = [row.number for row in rows]
+    setting = Setting(
+        name=table.name,
+        numbers=numbers,
+        reading=reading,
+        has_headings=table.has_headings,
+        is_data=is_data,
+        classes=classes,
+    )
+    roles = assign_roles(columns, setting)
+    if clash := _clash(table.name, numbers, places, roles.splits, roles.groups):
+        raise InputError(clash)
+    if clash := _clash(table.name, numbers, places, roles.labels):  # it may list the objects in each picture
+        roles.candidates = [Column(roles.label_column or "", roles.labels)]
+        roles.labels, roles.doubt = (), LayoutError(clash)
+    _check_spellings(table.name, numbers, roles.labels)
+
+    def by_place(cells: Sequence[str]) -> dict[Place, str]:
+        return {image: cell for image, cell in zip(places, cells, strict=False) if cell}
+
+    proposal.listed = list(dict.fromkeys(places))
+    proposal.named_split = None if is_data else named_split
+    proposal.labels, proposal.splits = by_place(roles.labels), by_place(roles.splits)
+    proposal.groups, proposal.folds = by_place(roles.groups), by_place(roles.folds)
+    proposal.candidates = {column.heading: by_place(column.cells) for column in roles.candidates}
+    proposal.doubt, proposal.label_column = roles.doubt, roles.label_column
+    proposal.uses = {table.headings[table.path_column]: "images"}
+    proposal.uses |= {column.heading: roles.uses.get(column.heading, "") for column in columns}
+    for number, image, label in zip(numbers, places, roles.labels, strict=False):
+        if not label:
+            proposal.left_out[image] = f"it has no label (row {number} of {table.name})"
+    return proposal
 
 
-def _by_ending(path: str, index: dict[str, list[File]], where: str) -> File | None:
-    found = index.get(_normal(path.removeprefix("./")), [])
-    if len(found) > 1:
-        raise InputError(f"{path!r} in {where} could be any of {some(f.name for f in found)}. Give its whole path.")
-    return found[0] if found else None
+def _located(
+    table: Table, folder: Place, named_split: str | None, finder: Finder, missing: list[Skipped]
+) -> Iterator[tuple[Row, Place]]:
+    for row in table.rows:
+        cell = row.cells[table.path_column]
+        found = finder.find(cell, folder)
+        if len(found) > 1:
+            split = next(filter(None, map(words.split_named, row.cells)), named_split)
+            found = narrowed(found, folder, row.cells, split)
+        if len(found) > 1:
+            first, second = found[:2]
+            depth = next(i for i, (a, b) in enumerate(zip(first, second, strict=False), 1) if a != b)
+            unwanted = "/".join(second[:depth])
+            options = excluding([unwanted])
+            if words.stem(first[-1]) == words.stem(second[-1]) and first[:-1] == second[:-1]:
+                unwanted = f"*.{second[-1].rpartition('.')[2]}"
+                options = ["--exclude", unwanted]
+            raise LayoutError(
+                f"{cell!r} in row {row.number} of {table.name} could be any of {some(map('/'.join, found))}. "
+                "Give its whole path.",
+                [Way(f"To do without {unwanted}", options)],
+            )
+        if not found:
+            missing.append(Skipped(cell.replace("\\", "/"), f"no such file (row {row.number} of {table.name})"))
+        elif not finder.is_excluded(found[0]):
+            yield row, found[0]
 
 
-def _check_spellings(name: str, samples: list[tuple[int, Sample]]) -> None:
+def _is_split_list(table: Table, place: Place, columns: list[Column]) -> bool:
+    """`train_test_split.txt` and `list_eval_partition.txt` give each image a number for its split."""
+    name = words.words(place[-1])
+    says_so = "partition" in name or ("split" in name and len(words.splits_mentioned(place[-1])) != 1)
+    return says_so and len(columns) == 1 and columns[0].is_numeric and (not table.has_headings or "partition" in name)
+
+
+def _numbered_splits(column: Column, place: Place) -> Column:
+    meaning = {}
+    if column.values == {"0", "1", "2"}:
+        meaning = {"0": "train", "1": "val", "2": "test"}
+    elif column.values == {"0", "1"} and words.words(place[-1])[:2] == ("train", "test"):
+        meaning = {"1": "train", "0": "test"}
+    told = ", ".join(f"{number} is {split}" for number, split in meaning.items())
+    if not meaning:
+        raise InputError(f"{'/'.join(place)} gives splits as numbers. Write train, val or test in their place.")
+    return Column(f"{column.heading} ({told})", [meaning.get(cell, cell) for cell in column.cells])
+
+
+def _clash(name: str, numbers: list[int], places: list[Place], *columns: Sequence[str]) -> str | None:
+    first_row: dict[Place, int] = {}
+    for i, place in enumerate(places):
+        first = first_row.setdefault(place, i)
+        if first != i and any(cells and cells[first] != cells[i] for cells in columns):
+            return (
+                f"{'/'.join(place)} has another label, split or group in row {numbers[i]} of {name} than in row "
+                f"{numbers[first]}. Keep one."
+            )
+    return None
+
+
+def _check_spellings(name: str, numbers: list[int], labels: Sequence[str]) -> None:
     """`Cat` beside `cat`, or `1.0` beside `1`, is likelier a slip than two classes. Single letters are let be."""
+    first_row: dict[str, int] = {}
+    for number, label in zip(numbers, labels, strict=False):
+        first_row.setdefault(label, number)
     seen: dict[str, tuple[int, str]] = {}
-    for number, sample in samples:
-        label = unicodedata.normalize("NFC", sample.label)
-        key = re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", label.casefold() if len(label) > 1 else label)
-        first, spelling = seen.setdefault(key, (number, label))
+    for label, number in first_row.items():
+        label = unicodedata.normalize("NFC", label)
+        plain = re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", label.casefold() if len(label) > 1 else label)
+        first, spelling = seen.setdefault(plain, (number, label))
         if spelling != label:
             raise InputError(
                 f"{name} has the label {spelling!r} in row {first} and {label!r} in row {number}. "

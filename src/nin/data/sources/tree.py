@@ -26,10 +26,14 @@ _IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"}
     | {".pnm", ".ppm", ".tif", ".tiff", ".webp"}
 )
-_SIDECARS = (".xml", ".json", ".txt", ".csv", ".xmp", ".aae", ".bin", ".gz", ".npz", ".mat", ".parquet", ".zip", ".thm")
+_SIDECARS = (
+    *(".xml", ".json", ".jsonl", ".txt", ".csv", ".tsv", ".md", ".xmp", ".aae", ".thm"),
+    *(".bin", ".gz", ".npz", ".mat", ".parquet", ".zip"),
+)
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found"}
 
-Tree = dict[tuple[str, ...], File]  # by the parts of the path below the root
+Place = tuple[str, ...]  # the parts of a path below the root
+Tree = dict[Place, File]
 
 
 def is_litter(name: str) -> bool:
