@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tarfile
@@ -197,3 +198,40 @@ def test_kernels_compile_where_nothing_can_be_cached():
     namespace = {}
     exec("def double(x): return 2 * x", namespace)  # with no file, Numba finds no place for it
     assert kernel(namespace["double"])(21) == 42
+
+
+def test_a_forked_pool_answers(run, photos):
+    script = """if True:
+        import multiprocessing, sys, torch, nin
+        torch.set_num_threads(2)
+        model = nin.load(sys.argv[1], "cpu")
+        def labels(folder):
+            return [p.label for p in model.predict(folder)]
+        expected = labels(sys.argv[2])
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(pool.map_async(labels, [sys.argv[2]] * 2).get(30) == [expected] * 2)
+    """
+    assert subprocess.run([sys.executable, "-c", script, run, photos], capture_output=True).stdout == b"True\n"
+
+
+def test_a_run_in_a_folder_whose_name_is_not_utf_8(run, photos, tmp_path):
+    moved = shutil.copytree(run, tmp_path / os.fsdecode(b"caf\xe9"))
+    assert nin.load(moved).evaluate(photos).count == 30
+    assert "finished already" in cli("train", photos, "--out", moved, "--resume").err
+
+
+def test_a_partly_zeroed_onnx_file_is_refused(run, work):
+    nin.load(run).export("m.onnx")
+    content = bytearray((work / "m.onnx").read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 64] = bytes(64)
+    (work / "zeroed.onnx").write_bytes(content)
+    with pytest.raises(nin.InputError, match="does not match its checksum"):
+        nin.load(work / "zeroed.onnx")
+
+
+def test_emnist_is_upright(tmp_path):
+    upright = np.random.default_rng(0).integers(256, size=(4, 28, 28), dtype=np.uint8)
+    images = struct.pack(">4I", 0x803, 4, 28, 28) + upright.transpose(0, 2, 1).tobytes()
+    (tmp_path / "emnist-letters-train-images-idx3-ubyte").write_bytes(images)
+    (tmp_path / "emnist-letters-train-labels-idx1-ubyte").write_bytes(struct.pack(">2I4B", 0x801, 4, 1, 2, 1, 2))
+    assert (dataset.load(open_source(tmp_path), (28, 28)).splits["train"].pixels(slice(None))[..., 0] == upright).all()

@@ -4,10 +4,12 @@ import errno
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -200,3 +202,28 @@ def test_two_ranks_match_one_process_and_hand_over_to_it(tmp_path, job):
     for name, row in zip(("two", "mixed"), last[1:], strict=True):
         torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "one"), atol=1e-4, rtol=0)
         assert row | {"seconds": 0} == pytest.approx(last[0] | {"seconds": 0}, abs=1e-4)
+
+
+def test_a_run_keeps_its_own_split_when_the_cache_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setenv("NIN_CACHE", str(tmp_path / "cache"))
+    nin.inspect(write_blobs(tmp_path / "data", 24), val=0.25)
+    data, options = (
+        write_blobs(tmp_path / "data", 36, seed=1),
+        {"arch": SMALL, "epochs": 2, "val": 0.25, "batch_size": 8},
+    )
+    nin.train(data, out=tmp_path / "whole", **options)
+    at_step(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        nin.train(data, out=tmp_path / "broken", **options)
+    shutil.rmtree(tmp_path / "cache")
+    nin.train(data, out=tmp_path / "broken", resume=True)
+    assert_identical(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_run_of_the_first_release_resumes_on_its_old_split(tmp_path):
+    """Its table has a patient column and its folder has copies, which today's split would keep together."""
+    stored = Path(__file__).parent / "stored"
+    run = shutil.copytree(stored / "stopped-table-run", tmp_path / "run")
+    assert nin.inspect(stored / "patients.zip").groups == {"train": 6}
+    model = nin.train(stored / "patients.zip", out=run, resume=True)
+    assert len(model.history) == 3 and model.evaluate(stored / "patients.zip").count == 9

@@ -2,6 +2,7 @@
 
 import io
 import json
+import zlib
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -111,3 +112,61 @@ def test_parquet(tmp_path):
     (tmp_path / "bad.parquet").write_text("no")
     with pytest.raises(nin.InputError, match="not a readable parquet"):
         nin.inspect(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("labels", "kept"),
+    [
+        ("na ka na", "na ka na"),
+        ("NA EU NA", "NA EU NA"),
+        ("1 2 NA", "1 2"),
+        ("+ - -", "+ - -"),
+        ("cat dog -", "cat dog"),
+    ],
+)
+def test_a_label_that_looks_like_a_blank_is_judged_by_its_fellows(root, labels, kept):
+    rows = (f"img/{name}.png,{label}" for name, label in zip(("a", "b c", "é"), labels.split(), strict=True))
+    assert [label for label, _ in read(root, "\n".join(["path,label", *rows])).values()] == kept.split()
+
+
+def write_parquet(path, count, class_names=None, **columns):
+    images = []
+    for i in range(count):
+        Image.fromarray(noise(zlib.crc32(f"{path.parts[-2:]} {i}".encode()))).save(buffer := io.BytesIO(), "PNG")
+        images.append({"bytes": buffer.getvalue(), "path": None})
+    features = {name: {"_type": "ClassLabel", "names": names} for name, names in (class_names or {}).items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table({"image": images, "label": ["a", "b"] * (count // 2)} | columns, metadata=metadata), path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "default/partial-train/0000 default/partial-test/0000",
+        "train-part0/0000 test-part0/0000",
+        "train eval",
+        "data/train-00000-of-00001-9f3c data/test-00000-of-00001-77ab",
+    ],
+)
+def test_parquet_splits_as_hugging_face_means_them(tmp_path, names):
+    for name, count in zip(names.split(), (6, 2), strict=True):
+        write_parquet(tmp_path / f"{name}.parquet", count)
+    write_files(tmp_path, "sample.png", "assets/banner.png", "assets/figures/one.png")
+    assert nin.inspect(tmp_path).splits == {"train": {"a": 3, "b": 3}, "test": {"a": 1, "b": 1}}
+
+
+def test_parquet_columns(tmp_path):
+    columns = {"source": [0, 0, 1, 1], "split": ["train", "train", "test", "test"], "patient_id": [1, 1, 2, 3]}
+    write_parquet(tmp_path / "all.parquet", 4, {"source": ["web", "lab"]}, **columns)
+    found = nin.inspect(tmp_path)
+    assert (found.splits, found.groups) == ({s: {"a": 1, "b": 1} for s in ("train", "test")}, {"train": 1, "test": 2})
+    assert nin.inspect(tmp_path, labels="source").classes == ["lab", "web"]
+
+
+def test_parquet_configurations_are_not_merged(tmp_path):
+    for configuration in ("cropped", "full"):
+        write_parquet(tmp_path / configuration / "train-00000-of-00001.parquet", 4)
+    with pytest.raises(nin.InputError, match=f"nin inspect {tmp_path}/cropped"):
+        nin.inspect(tmp_path)
+    assert nin.inspect(tmp_path / "cropped").splits == {"train": {"a": 2, "b": 2}}

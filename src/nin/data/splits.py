@@ -40,7 +40,7 @@ def with_validation(
         elif held_before is not None:
             held = np.isin(images.fact("key"), held_before)
         elif images.part.files:
-            held = _remembering(images, _units(images, dataset), fraction, _memory_name(dataset, fraction))
+            held = _remembering(images, dataset, fraction)
         else:
             held = _stratified(images, _units(images, dataset), fraction)
         if held.any() and not held.all():
@@ -65,14 +65,16 @@ def _memory_name(dataset: Dataset, fraction: float) -> str:
     return " ".join([dataset.origin, which, *dataset.reading.replace(exclude=()).arguments()])
 
 
-def _remembering(images: Images, unit: np.ndarray, fraction: float, name: str) -> np.ndarray:
+def _remembering(images: Images, dataset: Dataset, fraction: float) -> np.ndarray:
     """The cache remembers each file's side, so that images added later move no old one across."""
-    path = cache_folder("splits") / xxhash.xxh3_64_hexdigest(os.fsencode(name))
-    before = np.fromfile(path, _REMEMBERED) if path.exists() else np.empty(0, _REMEMBERED)
+    first = cache_folder("splits") / xxhash.xxh3_64_hexdigest(os.fsencode(_memory_name(dataset, fraction)))
+    path = first if dataset.reading.first_release else first.with_suffix(".2")  # 0.1.0's runs need theirs as it was
+    source = path if path.exists() else first
+    before = np.fromfile(source, _REMEMBERED) if source.exists() else np.empty(0, _REMEMBERED)
     now = np.empty(len(images), _REMEMBERED)
     now["key"] = images.fact("key")
     trained, validated = (np.isin(now["key"], before["key"][before["held"] == side]) for side in (False, True))
-    now["held"] = _stratified(images, unit, fraction, trained, validated)
+    now["held"] = _stratified(images, _units(images, dataset), fraction, trained, validated)
     write_whole(path, np.concatenate([before[~np.isin(before["key"], now["key"])], now]).tobytes())
     return now["held"]
 

@@ -17,8 +17,8 @@ from nin.parallel import mapped_if_slow
 _SUSPECTS = 3
 _CROWD = 4  # the neighbour whose distance says how alike different pictures are around here
 _ALONE = 0.25  # of that distance
-# A copy's sketch moves by a level, plus this much of its contrast over its shorter side.
-_SAVED_AGAIN, _RESCALED = 1.6, 6.0
+# How far a copy's sketch moves: this, times half a level plus its contrast over its shorter side.
+_SAVED_AGAIN, _RESCALED = 1.5, 4.5
 
 
 class Suspects(NamedTuple):
@@ -100,7 +100,7 @@ def _suspects(facts: np.ndarray, stored: tuple[int, int]) -> Suspects:
     skew = np.abs(sizes[poorer, 0] * sizes[richer, 1] - sizes[poorer, 1] * sizes[richer, 0])
     keeps_shape = skew <= sizes[richer].sum(1)  # but for rounding
     contrast = np.linalg.norm(sketches[:, 1:], axis=1)[richer]
-    allowed = 1 + np.where(is_rescaled, _RESCALED, _SAVED_AGAIN) * contrast / sizes[poorer].min(1)
+    allowed = np.where(is_rescaled, _RESCALED, _SAVED_AGAIN) * (0.5 + contrast / sizes[poorer].min(1))
     kept = (distance <= allowed) & (stand_alone | ((kinds[poorer] != kinds[richer]) & keeps_shape))
     rows = np.flatnonzero(kept)
     rows = rows[np.unique(poorer[rows] * len(facts) + richer[rows], return_index=True)[1]]
@@ -116,5 +116,5 @@ def resembling(facts: np.ndarray, known: np.ndarray, stored: tuple[int, int]) ->
     twin = known[(index[:, 0] - len(facts)).clip(min=0)]
     is_another_kind = (twin["size"] != facts["size"]).any(1) | (twin["loss"] != facts["loss"])
     contrast = np.linalg.norm(sketches[: len(facts), 1:], axis=1)
-    allowed = 1 + _SAVED_AGAIN * contrast / np.minimum(twin["size"], facts["size"]).min(1)
+    allowed = _SAVED_AGAIN * (0.5 + contrast / np.minimum(twin["size"], facts["size"]).min(1))
     return is_another_kind & (distance[:, 0] <= allowed) & (distance[:, 0] < _ALONE * distance[:, -1])
