@@ -130,3 +130,13 @@ def test_damage_gives_an_image_or_a_reason(kind, place, damage):
         assert decode.decode(content[:place] + damage + content[place + 2 :], (8, 8)).pixels.shape == (8, 8, 3)
     except nin.ImageError as error:
         assert str(error)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_rough_decode_is_near_the_exact_one(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    picture = Image.fromarray(noise(0, (4, 4))).resize((333, 251), Image.Resampling.BICUBIC)
+    path = save(tmp_path / "a.jpg", picture, exif=exif.tobytes(), quality=95)
+    rough, exact = (decode.decode(path, (48, 64), rough=rough) for rough in (True, False))
+    assert rough.size == exact.size and np.abs(rough.pixels.astype(int) - exact.pixels).mean() < 1.5

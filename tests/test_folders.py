@@ -125,7 +125,7 @@ def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
     before = sorted(tmp_path.rglob("*"))
     load(open_source(tmp_path), (12, 12))
     decoded, real = [], store.decode
-    monkeypatch.setattr(store, "decode", lambda s, *rest: (decoded.append(isinstance(s, bytes)), real(s, *rest))[1])
+    monkeypatch.setattr(store, "decode", lambda s, **rest: (decoded.append(isinstance(s, bytes)), real(s, **rest))[1])
     load(open_source(tmp_path), (12, 12))
     assert not decoded and sorted(tmp_path.rglob("*")) == before
     save(tmp_path / "cat/b.png", noise(50))

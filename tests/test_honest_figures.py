@@ -65,7 +65,11 @@ def test_such_a_column_splits(flat, heading, cells):
 
 @pytest.mark.parametrize(
     "name",
-    ["{label}/video{clip}/frame{frame}.png", "{label}/clip_{clip}_{frame}.png", "{label}/{label}{clip}y/frame_{frame}.png"],
+    [
+        "{label}/video{clip}/frame{frame}.png",
+        "{label}/clip_{clip}_{frame}.png",
+        "{label}/{label}{clip}y/frame_{frame}.png",
+    ],
 )
 def test_a_clip_that_is_named_stays_on_one_side(tmp_path, name):
     clips = {

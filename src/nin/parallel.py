@@ -13,6 +13,7 @@ R = TypeVar("R")
 
 _WORTH_A_THREAD = 4e-4  # seconds a call; shorter ones spend longer waiting for the interpreter than working
 _VERY_SLOW = 1e-2
+_NO_HICCUP = 50  # slow calls in a row, after many quick ones
 
 
 def cores() -> int:
@@ -36,17 +37,19 @@ def mapped(function: Callable[[T], R], items: Iterable[T], workers: int | None =
 
 
 def mapped_if_slow(function: Callable[[T], R], items: Iterable[T], chunk: int) -> Iterator[R]:
-    """`map`, until a few calls in a row are slow. The rest go to threads, `chunk` at a time, or singly if very slow."""
-    rest, slow = iter(items), 0
-    for item in rest:
+    """`map`, until the calls prove slow. The rest go to threads, `chunk` at a time, or singly if very slow."""
+    rest, slow, total = iter(items), 0, 0.0
+    for done, item in enumerate(rest):
         start = time.perf_counter()
         result = function(item)
         seconds = time.perf_counter() - start
         slow = slow + 1 if seconds > _WORTH_A_THREAD else 0
+        if done:  # the first call may only have paid for imports
+            total += seconds
         yield result
-        if slow >= 2 and seconds > _VERY_SLOW:  # the first call may only have paid for imports
+        if slow >= 2 and seconds > _VERY_SLOW:
             yield from mapped(function, rest)
-        elif slow == 3:
+        elif slow >= 3 and (total > done * _WORTH_A_THREAD or slow >= _NO_HICCUP):
             yield from chain.from_iterable(mapped(lambda few: list(map(function, few)), batched(rest, chunk)))
 
 

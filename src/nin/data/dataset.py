@@ -15,7 +15,7 @@ from nin.data.images.tones import Tones, choose_tones
 from nin.data.listing import Listing, Part, Skipped
 from nin.data.reading import Reading
 from nin.errors import ImageError, InputError
-from nin.parallel import mapped
+from nin.parallel import mapped_if_slow
 
 _LARGEST_ASPECT = 8
 _MEASURED = 64  # files whose headers give the typical size
@@ -119,7 +119,7 @@ def typical_size(listing: Listing) -> Size:
             return str(error)
 
     sampled = np.unique(np.linspace(0, len(part.files) - 1, _MEASURED).astype(int))
-    found = list(mapped(size_of, sampled.tolist()))
+    found = list(mapped_if_slow(size_of, sampled.tolist(), 4))
     sizes = [size for size in found if not isinstance(size, str)]
     if not sizes:
         raise InputError(f"No image could be read. The first, {part.files[0].name}: {found[0]}.")
@@ -145,16 +145,17 @@ def load(
     channels: int | None = None,
     tones: Tones | None = None,
     checked: Collection[str] = ("test",),
+    rough: bool = False,
 ) -> Dataset:
     """Decode every split. Unless given, the channels and the tones come from images outside the test split.
 
-    In the `checked` splits, an image that the tones would spoil is skipped.
+    In the `checked` splits, an image that the tones would spoil is skipped. `rough` pixels are not for a model.
     """
 
     def stored(split: str, tones: Tones | None) -> Store:
         part = listing.parts[split]
         if part.files:
-            return store_files(part.files, f"{listing.origin} {split}", size, tones)
+            return store_files(part.files, f"{listing.origin} {split}", size, tones, rough)
         return store_stacks(part.stacks, size, tones or Tones())
 
     deciding = [split for split in listing.parts if split != "test"] or ["test"]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nin.data.dataset import Dataset, Images, load, typical_size, with_kin, working_size
+from nin.data.images.decode import rough_is_quicker
 from nin.data.images.tones import WHITE
 from nin.data.listing import Skipped
 from nin.data.reading import Reading
@@ -90,7 +91,12 @@ def inspect(
         single_label=single_label,
     )
     listing = open_source(data, reading)
-    dataset = with_kin(load(listing, working_size(typical_size(listing))))
+    typical = typical_size(listing)
+    size = working_size(typical)
+    has_jpegs = any(
+        part.files[0].name.lower().endswith((".jpg", ".jpeg")) for part in listing.parts.values() if part.files
+    )
+    dataset = with_kin(load(listing, size, rough=has_jpegs and not val and rough_is_quicker(typical, size)))
     return inspect_dataset(with_validation(dataset, val) if val else dataset)
 
 

@@ -51,14 +51,20 @@ def read_image(source: Source, value_range: ValueRange | None = None) -> np.ndar
     return decode(source, None, Tones(value_range)).pixels
 
 
-def decode(source: Source, size: Size | None, tones: Tones = _AS_IT_COMES, channels: int = 3) -> Decoded:
-    """`read_image`, with the whole picture stretched to `size`."""
+def decode(
+    source: Source, size: Size | None, tones: Tones = _AS_IT_COMES, channels: int = 3, rough: bool = False
+) -> Decoded:
+    """`read_image`, with the whole picture stretched to `size`. A `rough` JPEG is quicker, but not for a model."""
     if isinstance(source, np.ndarray):
         return _decode_array(source, size, tones, channels)
     try:
         with _opened(source) as image:
             original, profile, loss = (image.height, image.width), image.info.get("icc_profile"), _loss(image)
-            if size and image is not source:  # a JPEG decodes at up to an eighth of its side, but at twice ours or more
+            if size and rough and image.format == "JPEG":
+                image = _roughly(image, size)
+            elif (
+                size and image is not source
+            ):  # a JPEG decodes at up to an eighth of its side, but at twice ours or more
                 image.draft(None, (2 * max(size),) * 2)
             image, levels = _eight_bits(image, source, tones.value_range)
             if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) != 1:
@@ -70,6 +76,21 @@ def decode(source: Source, size: Size | None, tones: Tones = _AS_IT_COMES, chann
         image, levels = _deep_tiff(source, tones.value_range)
         return decode(image, size, tones, channels)._replace(levels=levels)
     return Decoded(to_channels(pixels, channels), original, levels, ink, loss)
+
+
+def _roughly(jpeg: Image.Image, size: Size) -> Image.Image:
+    """Decoded at the smallest scale that is no smaller than `size`."""
+    is_turned = jpeg.getexif().get(ExifTags.Base.Orientation) in _TURNED
+    wanted = size if is_turned else size[::-1]
+    drafted = jpeg.draft(None, wanted)
+    return jpeg.resize(wanted, Image.Resampling.BILINEAR, drafted[1] if drafted else None)
+
+
+def rough_is_quicker(original: Size, size: Size) -> bool:
+    """Whether a JPEG would decode at a smaller scale. Tiny and huge ones decode alike either way."""
+    usual = min(original) // (2 * max(size))
+    rough = min(original[0] // size[0], original[1] // size[1])
+    return any(usual < scale <= rough for scale in (2, 4, 8))
 
 
 def decode_for_model(source: Source, size: Size | None, tones: Tones, channels: int) -> Decoded:

@@ -10,8 +10,9 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ from nin.files import cache_folder, write_whole
 from nin.parallel import batched, mapped_if_slow
 
 MEMORY_BYTES = 1 << 28  # arrays larger than this go to a mapped file
+_CHECKED_BYTES = 1 << 25  # up to here, checking a store when it is opened costs less than waiting for the disk
+_BATCH_BYTES = 1 << 20
 _LAYOUT = 3  # raise it when the decoder's output or the index changes
 _UNUSED_DAYS = 30
 
@@ -78,13 +81,17 @@ def misfits(store: Store, tones: Tones) -> dict[int, str]:
     return {row: reason for row, reason in reasons.items() if reason}
 
 
-def store_files(files: Sequence[File], place: str, size: Size, tones: Tones | None) -> Store:
+def store_files(files: Sequence[File], place: str, size: Size, tones: Tones | None, rough: bool = False) -> Store:
     """`place` names the source and the split, whose entry in the cache this brings up to date.
 
     A first pass, which is only after the images' levels and ink, gives no `tones`, and takes those of the entry.
+    With `rough`, an entry of rough pixels will do, unless the cache has the exact ones.
     """
     root = cache_folder("stores")
     entry = root / xxhash.xxh3_64_hexdigest(os.fsencode(f"{_LAYOUT} {place} {size}"))
+    rough = rough and not entry.exists()
+    if rough:
+        entry = entry.with_name(f"{entry.name}-rough")
     identities = (os.fsencode(file.stamp) for file in files)
     stamps = np.fromiter(map(xxhash.xxh3_64_intdigest, identities), np.uint64, len(files))
     with FileLock(entry.with_suffix(".lock")):
@@ -102,7 +109,8 @@ def store_files(files: Sequence[File], place: str, size: Size, tones: Tones | No
         rows = dict(zip(old_stamps[usable].tolist(), np.flatnonzero(usable).tolist(), strict=True))
         target = entry / f"{secrets.token_hex(4)}.u8"  # a new name, since a running job may have the old file mapped
         try:
-            facts, failures = _decode_into(target, files, [rows.get(s) for s in stamps.tolist()], old, size, wanted)
+            decoder = partial(decode, size=size, tones=wanted, rough=rough)
+            facts, failures = _decode_into(target, files, [rows.get(s) for s in stamps.tolist()], old, decoder, size)
             index = _Index(target.name, wanted, stamps.tobytes(), facts.tobytes(), failures)
             write_whole(entry / "index", msgspec.msgpack.encode(index))
         except BaseException:
@@ -111,7 +119,7 @@ def store_files(files: Sequence[File], place: str, size: Size, tones: Tones | No
         for stale in set(entry.iterdir()) - {target, entry / "index"}:
             with suppress(OSError):  # Windows keeps a file that is mapped
                 stale.unlink()
-        return _open_entry(entry, size)[1]
+        return _mapped(entry, index, size)
 
 
 def _is_readable(file: File, size: Size) -> bool:
@@ -127,12 +135,20 @@ def _open_entry(entry: Path, size: Size) -> tuple[_Index, Store]:
     """The cached store, or an empty one if it is absent or damaged."""
     try:
         index = msgspec.msgpack.decode((entry / "index").read_bytes(), type=_Index)
-        facts = np.frombuffer(index.facts, FACTS)
-        shape = (len(facts), *size, 3)
-        pixels = np.memmap(entry / index.file, np.uint8, "r", shape=shape) if len(facts) else np.empty(shape, np.uint8)
-        return index, Store(np.asarray(pixels), facts, index.failures)
+        store = _mapped(entry, index, size)
+        looks = map(xxhash.xxh3_64_intdigest, store.pixels)
+        if store.pixels.nbytes <= _CHECKED_BYTES and list(looks) != store.facts["look"].tolist():
+            raise ValueError("it never reached the disk")
+        return index, store
     except (OSError, ValueError, msgspec.DecodeError):
         return _Index("", Tones(), b"", b"", {}), Store(np.empty((0, *size, 3), np.uint8), np.empty(0, FACTS), {})
+
+
+def _mapped(entry: Path, index: _Index, size: Size) -> Store:
+    facts = np.frombuffer(index.facts, FACTS)
+    shape = (len(facts), *size, 3)
+    pixels = np.memmap(entry / index.file, np.uint8, "r", shape=shape) if len(facts) else np.empty(shape, np.uint8)
+    return Store(np.asarray(pixels), facts, index.failures)
 
 
 def _evict_unused(root: Path) -> None:
@@ -154,15 +170,15 @@ def _decode_into(
     files: Sequence[File],
     cached: list[int | None],
     old: Store,
+    decoder: Callable[[bytes], Decoded],
     size: Size,
-    tones: Tones,
 ) -> tuple[np.ndarray, dict[int, str]]:
     def one(i: int) -> tuple[np.ndarray, tuple] | str:
         if (row := cached[i]) is not None:
             return old.pixels[row], old.facts[_OF_THE_FILE][row].item()
         try:
             content = files[i].read()
-            decoded = decode(content, size, tones)
+            decoded = decoder(content)
         except ImageError as error:
             return str(error)
         return decoded.pixels, _facts_of(content, decoded)
@@ -170,8 +186,9 @@ def _decode_into(
     _check_room(target.parent, len(files) * math.prod(size) * 3)
     facts, failures = np.zeros(len(files), FACTS), dict[int, str]()
     chunk = min(32, 1 + len(files) // 64)
+    at_once = max(1, min(256, _BATCH_BYTES // (3 * math.prod(size))))
     with target.open("wb") as out, progress("Reading", len(files)) as advance:
-        for results in batched(enumerate(mapped_if_slow(one, range(len(files)), chunk)), chunk):
+        for results in batched(enumerate(mapped_if_slow(one, range(len(files)), chunk)), at_once):
             failures |= {i: result for i, result in results if isinstance(result, str)}
             if read := {i: result for i, result in results if not isinstance(result, str)}:
                 pixels = np.stack([image for image, _ in read.values()])
@@ -180,8 +197,9 @@ def _decode_into(
                 facts[_OF_THE_FILE][rows] = [known for _, known in read.values()]
                 facts["colour"][rows], facts["sketch"][rows] = _has_colour(pixels), sketched(pixels)
             advance(len(results))
-        out.flush()
-        os.fsync(out.fileno())
+        if out.tell() > _CHECKED_BYTES:
+            out.flush()
+            os.fsync(out.fileno())
     return np.delete(facts, list(failures)), failures
 
 
@@ -191,7 +209,16 @@ def _facts_of(content: bytes, decoded: Decoded) -> tuple:
 
 
 def _has_colour(images: np.ndarray) -> np.ndarray:
-    red, green, blue = images.reshape(len(images), -1, 3).transpose(2, 0, 1)
+    """A few pixels settle it for most pictures, and only the others are searched whole."""
+    pixels = images.reshape(len(images), -1, 3)
+    found = _any_colour(pixels[:, :: 1 + pixels.shape[1] // 16])
+    if not found.all():
+        found[~found] = _any_colour(pixels[~found])
+    return found
+
+
+def _any_colour(pixels: np.ndarray) -> np.ndarray:
+    red, green, blue = pixels.transpose(2, 0, 1)
     return ((red != green) | (green != blue)).any(1)
 
 

@@ -103,7 +103,9 @@ def _labels(evidence: Evidence) -> Proposal:
         raise LayoutError(seen, ways)
     if folders.doubt:
         seen = "".join(f" {table.source} has no column of labels." for table in evidence.tables[:3])
-        raise LayoutError(folders.doubt.seen + seen, [*ways, *folders.doubt.ways])
+        raise LayoutError(
+            folders.doubt.seen + seen, [*ways, *folders.doubt.ways] if folders.labels else [*folders.doubt.ways, *ways]
+        )
     if ways and not evidence.classes_are_known:
         (only,) = folders.classes
         whole = Way(f"If all are of the class {only}", ["--label-pattern", f"(?:^|/)({re.escape(only)})/"])

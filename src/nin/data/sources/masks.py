@@ -26,8 +26,10 @@ class Pair(NamedTuple):
 
 def find_masks(images: Tree) -> set[Place]:
     """Names raise the suspicion. Since a class may be called `mask`, the content of a few files settles it."""
+    names = "\n".join(place[-1] for place in images).lower()
     by_stem = defaultdict(list)
-    for place in images:
+    may_have_twins = _TAG_HINT.search(names) or len({place[-1].rpartition(".")[2] for place in images}) > 1
+    for place in images if may_have_twins else ():
         by_stem[place[:-1], words.stem(place[-1])].append(place)
     masks = set(_tagged(by_stem))
     for pairs in (*_same_stems(by_stem), *_in_mask_folders(images, masks)):
