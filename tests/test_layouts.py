@@ -1,10 +1,11 @@
 """A layout is read rightly, or refused with a command that reads it. It is never read as something else."""
 
 import shlex
+import shutil
 
 import pytest
 from helpers import cli, write_files
-from published import LAYOUTS, table
+from published import LAYOUTS, masks, pictures, table
 
 
 def suggested(outcome):
@@ -84,3 +85,26 @@ def test_what_a_pattern_or_a_glob_leaves_out_is_said(tmp_path):
     assert found["skipped"] == [{"path": str(tmp_path / "a/logo.png"), "reason": "it does not match --label-pattern"}]
     for pattern, cause in (("(", "not a regular"), ("cat", "one pair of brackets"), ("(cow)", "matches none")):
         assert cause in cli("inspect", tmp_path, "--label-pattern", pattern).err
+
+
+def test_masks_are_known_by_their_own_names_too(tmp_path):
+    pictures(tmp_path, [f"{kind}/img_{i}.png" for kind in ("good", "bad") for i in range(3)])
+    masks(tmp_path, [*(f"bad/mask_{i}.png" for i in range(3)), *(f"extra/img_{i}_seg.png" for i in range(3))])
+    assert counts(tmp_path) == {"train": {"bad": 3, "good": 3}}
+
+
+def test_a_run_or_a_log_among_numbered_images_is_no_table(run, tmp_path):
+    pictures(tmp_path, [f"{'ab'[i % 2]}/{i}.png" for i in range(8)])
+    shutil.copytree(run, tmp_path / "run")
+    table(tmp_path / "log.csv", "epoch,stage", (f"{i},{'warm' if i < 3 else 'main'}" for i in range(8)))
+    found = cli("inspect", tmp_path, "--json").json
+    assert found["splits"] == {"train": {"a": 4, "b": 4}} and "run/" not in " ".join(found["notes"])
+
+
+def test_one_hot_columns_in_any_notation_and_with_a_slip(tmp_path):
+    pictures(tmp_path, [f"p{i}.png" for i in range(12)])
+    rows = [f"p{i},{i % 2:e},{'FALSE' if i % 2 else 'TRUE'}" for i in range(12)]
+    table(tmp_path / "t.csv", "image,odd,even", rows)
+    assert counts(tmp_path) == {"train": {"even": 6, "odd": 6}}
+    table(tmp_path / "t.csv", "image,odd,even", "p0,#REF!,TRUE", rows[1:])
+    assert "odd is '#REF!' in row 2" in cli("inspect", tmp_path).err

@@ -111,7 +111,8 @@ def _read_table(path: Path, reading: Reading, classes: Collection[str]) -> Listi
 
 def _read_tree(whole: Tree, origin: Path, reading: Reading, classes: Collection[str]) -> Listing:
     globs = {place: glob for place in whole if (glob := reading.excluding(place))} if reading.exclude else {}
-    tree = _without(whole, globs)
+    runs = {place[:-1] for place in whole if place[-1] == "metrics.jsonl" and (*place[:-1], "settings.json") in whole}
+    tree = {place: file for place, file in whole.items() if place not in globs and place[:-1] not in runs}
     others = {place: file for place, file in tree.items() if not has_image_suffix(place[-1])}
     packed = find_packed(others, reading)
     images = {place: file for place, file in tree.items() if place not in others or (not packed and is_image(file))}

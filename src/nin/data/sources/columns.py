@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from nin.data.reading import NO_GROUPS, Reading
 from nin.data.sources import words
@@ -41,7 +41,7 @@ _ABOUT_THE_PICTURE = frozenset(
     | {"description", "annotator", "age", "sex", "gender", "site", "location", "frame", "index", "unnamed", "bytes"}
 )
 _BLANK = frozenset({"", "n/a", "#n/a", "nan", "null", "<na>"})
-_TRUE, _FALSE = frozenset({"1", "1.0", "1,0", "true", "yes"}), frozenset({"0", "0.0", "0,0", "-1", "false", "no"})
+_TICKS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,](\d+))?(?:e[-+]?\d+)?")
 _NO_RANK = len(_GROUP_WORDS) + 1
 _FEWEST_IDS = 8  # an unknown id with fewer values is a kind of thing, such as a camera, and not one thing
@@ -58,7 +58,10 @@ class Column:
 
     @cached_property
     def is_flag(self) -> bool:
-        return bool(self.values) and {value.casefold() for value in self.values} <= _TRUE | _FALSE
+        """Ticks, but for a few slips at most."""
+        slips = {value for value in self.values if _tick(value) is None}
+        count = sum(cell in slips for cell in self.cells)
+        return len(slips) < len(self.values) and count <= min(2, len(self.cells) // 10)
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -142,6 +145,13 @@ def assign_roles(columns: list[Column], setting: Setting) -> Roles:
     return roles
 
 
+@lru_cache(1 << 10)
+def _tick(cell: str) -> bool | None:
+    if _NUMBER.fullmatch(cell.casefold()):
+        return {1.0: True, 0.0: False, -1.0: False}.get(float(cell.replace(",", ".")))
+    return _TICKS.get(cell.casefold())
+
+
 def named(columns: Sequence[Column], heading: str) -> Column | None:
     exact = [column for column in columns if column.heading == heading]
     return next(iter(exact or [column for column in columns if key(column.heading) == key(heading)]), None)
@@ -193,10 +203,12 @@ def label_way(heading: str, values: Collection[str]) -> Way:
 
 
 def _take_one_hot(flags: list[Column], setting: Setting, roles: Roles) -> None:
+    for column in flags:
+        for number, cell in zip(setting.numbers, column.cells, strict=True):
+            if cell in column.values and _tick(cell) is None:
+                raise InputError(f"{column.heading} is {cell!r} in row {number} of {setting.name}. It must be 0 or 1.")
     rows = zip(*(column.cells for column in flags), strict=True)
-    ticked = [
-        [column.heading for column, cell in zip(flags, row, strict=True) if cell.casefold() in _TRUE] for row in rows
-    ]
+    ticked = [[column.heading for column, cell in zip(flags, row, strict=True) if _tick(cell)] for row in rows]
     counts = Counter(map(len, ticked))
     if counts[1] >= 0.9 * len(ticked) and max(counts) == 1:
         roles.labels = [names[0] if names else "" for names in ticked]
@@ -271,7 +283,7 @@ def _splits(column: Column, setting: Setting) -> list[str]:
     meaning = {cell: words.split_named(cell) or words.split_mentioned(cell) for cell in set(column.cells)}
     if column.is_flag and (ticked := _flagged_split(column.heading) or ("valid" in key(column.heading) and "val")):
         other = "test" if ticked == "train" else "train"
-        meaning = {cell: ticked if cell.casefold() in _TRUE else other for cell in column.values}
+        meaning = {cell: ticked if _tick(cell) else other for cell in column.values if _tick(cell) is not None}
     for number, cell in zip(setting.numbers, column.cells, strict=True):
         if not meaning.get(cell):
             raise InputError(

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ def propose_folders(
             "or pass a CSV file of paths and labels."
         )
     elif not proposal.classes <= set(known):
-        proposal.doubt = _doubt(list(shelves.values()), origin, has_masks)
+        proposal.doubt = _doubt(shelves, origin, has_masks)
     return proposal
 
 
@@ -172,31 +172,31 @@ def _check_levels(top: dict[str, Folder], origin: object) -> None:
     has_own_images = any(folder.path in folder.holders for folder in top.values())
     if len(top) < 2 or has_own_images:
         return
-    names = frozenset().union(*inner)
-    alike = all(found == names for found in inner) or (len(top) >= 4 * len(names) and 2 * inner.count(names) > len(top))
+    counts = Counter(name for names in inner for name in names)
+    shared = [name for name, count in counts.items() if count > 1]
     numbered = (*words.PEOPLE, *words.SPECIMENS, *words.CLIPS)
-    if len(names) < 2 or not alike or any(map(words.split_named, names)):
+    if len(counts) < 2 or 2 * len(shared) < len(counts) or any(map(words.split_named, counts)):
         return
-    if all(words.is_numbered(name, numbered) for name in names):
+    if all(words.is_numbered(name, numbered) or words.is_shard(name) or words.is_container(name) for name in counts):
         return
     depth = len(next(iter(top.values())).path) - 1
-    by_inner = ["--label-pattern", _folder_at(depth + 1)]
+    by_inner = Way("For the inner ones", ["--label-pattern", _folder_at(depth + 1)])
+    if not all(map(words.is_shard, top)):
+        when = "For the inner ones, with each outer one on one side of the split"
+        by_inner = Way(when, [*by_inner.options, "--group-pattern", _folder_at(depth)])
+    ways = [by_inner, Way("For the outer ones", ["--label-pattern", _folder_at(depth)])]
+    if masks := list(filter(words.mentions_masks, counts)):
+        ways.insert(0, Way(f"For the outer ones, without {some(masks)}", excluding(masks)))
     raise LayoutError(
-        f"The folders of {origin} ({some(top)}) hold the same folders ({some(sorted(names))}), so either "
+        f"The folders of {origin} ({some(top)}) hold the same folders ({some(sorted(shared))}), so either "
         "could be the classes.",
-        [
-            Way(
-                "For the inner ones, with each outer one on one side of the split",
-                [*by_inner, "--group-pattern", _folder_at(depth)],
-            ),
-            Way("For the outer ones", ["--label-pattern", _folder_at(depth)]),
-        ],
+        ways,
     )
 
 
-def _doubt(shelves: list[Shelf], origin: object, has_masks: bool) -> LayoutError | None:
+def _doubt(shelves: dict[Place, Shelf], origin: object, has_masks: bool) -> LayoutError | None:
     """Whether the folders that would be classes are named like something else."""
-    folders = {shelf.class_folder: shelf.label for shelf in shelves}
+    folders = {shelf.class_folder: shelf.label for shelf in shelves.values()}
     names = sorted(set(folders.values()))
     odd = [name for name in names if words.is_container(name) or words.is_annotation(name) or words.is_unlabelled(name)]
     what = "are named like stores of pictures or annotations"
@@ -214,6 +214,8 @@ def _doubt(shelves: list[Shelf], origin: object, has_masks: bool) -> LayoutError
     if len(names) - len(odd) > 1:
         unwanted = (Folder(path, []) for path, label in folders.items() if label in odd)
         ways.append(Way("To read the other folders as classes", _excluding(unwanted)))
+    if len(depths) == 1 and len(names) > 1 and folders.keys().isdisjoint(shelves):
+        ways.append(Way("If the folders inside them are the classes", ["--label-pattern", _folder_at(min(depths) + 1)]))
     if len(names) > 1:
         pattern = _folder_at(min(depths)) if len(depths) == 1 else f"(?:^|/)({'|'.join(map(re.escape, names))})/"
         ways.append(Way(f"If {some(names, 3)} are classes after all", ["--label-pattern", pattern]))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ def find_masks(images: Tree) -> set[Place]:
     for place in images if may_have_twins else ():
         by_stem[place[:-1], words.stem(place[-1])].append(place)
     masks = set(_tagged(by_stem))
-    for pairs in (*_same_stems(by_stem), *_in_mask_folders(images, masks)):
+    for pairs in (*_same_stems(by_stem), *_named_as_masks(images, masks)):
         sample = pairs[:: -(-len(pairs) // _SAMPLED)]
         if 2 * sum(_is_mask_of(images, pair) for pair in sample) > len(sample):
             masks.update(pair.suspect for pair in pairs)
@@ -59,18 +59,21 @@ def _same_stems(by_stem: dict[tuple[Place, str], list[Place]]) -> Iterator[list[
     yield from families.values()
 
 
-def _in_mask_folders(images: Tree, found: set[Place]) -> Iterator[list[Pair]]:
-    """The files under each name such as `masks` or `ground_truth`, each with some picture from elsewhere."""
+def _named_as_masks(images: Tree, found: set[Place]) -> Iterator[list[Pair]]:
+    """The files under a name such as `ground_truth` or `mask_12.png`, each with some picture from elsewhere."""
     holders = {place[:-1] for place in images}
     shared = set.intersection(*map(set, holders)) if holders else set()
     named = {holder: [n for n in holder if n not in shared and words.mentions_masks(n)] for holder in holders}
-    if not any(named.values()):
-        return
-    others: Sequence[Place] = [place for place in images if not named[place[:-1]] and place not in found]
-    families = defaultdict(list)
+    others, families = [], defaultdict(list)
     for place in images:
+        if place in found:
+            continue
         if names := named[place[:-1]]:
             families[names[-1]].append(place)
+        elif (hint := _TAG_HINT.search(place[-1].lower())) and words.mentions_masks(place[-1]):
+            families[f"*{hint[0]}*"].append(place)
+        else:
+            others.append(place)
     for places in families.values() if others else ():
         yield [Pair(place, others[i * len(others) // len(places)]) for i, place in enumerate(places)]
 

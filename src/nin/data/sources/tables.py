@@ -90,6 +90,9 @@ def _related(file: File, place: Place, finder: Finder) -> Table | None:
 
 def _numbers_are_ids(table: Table, paths: list[str], find: partial[list[Place]]) -> bool:
     """Numbers name images by chance in a log, or in a list of the classes, whose every row says something new."""
+    heading = table.headings[table.path_column].casefold()
+    if table.has_headings and not re.search("id|image|img|file|name|photo|pic|nr|no|num|index", heading):
+        return False
     if 2 * sum(bool(find(path)) for path in paths) <= len(paths):
         return False
     columns = list(zip(*(row.cells for row in table.rows), strict=True))
@@ -224,10 +227,14 @@ def _check_spellings(name: str, numbers: list[int], labels: Sequence[str]) -> No
     seen: dict[str, tuple[int, str]] = {}
     for label, number in first_row.items():
         label = unicodedata.normalize("NFC", label)
-        plain = re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", label.casefold() if len(label) > 1 else label)
+        plain = re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", _bare(label) if len(label) > 1 else label)
         first, spelling = seen.setdefault(plain, (number, label))
         if spelling != label:
             raise InputError(
                 f"{name} has the label {spelling!r} in row {first} and {label!r} in row {number}. "
                 "Spell them alike if they are one class, or tell them further apart."
             )
+
+
+def _bare(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
