@@ -86,7 +86,7 @@ def test_shapes_on_transparency_survive(tmp_path, inks, background):
     nin.train(tmp_path / "data", arch=SMALL, epochs=1, val=0).save(tmp_path / "m.safetensors")
     model = nin.load(tmp_path / "m.safetensors")
     shown = np.where(glyph[..., 3], inks[1], background).astype(np.uint8)
-    assert model.card.background == background and (model.predict(path)[0].image()[..., 0] == shown).all()
+    assert model.card.backdrop == background and (model.predict(path)[0].image()[..., 0] == shown).all()
     np.testing.assert_allclose(probabilities(model, [path]), probabilities(model, [shown]))
 
 

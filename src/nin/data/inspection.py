@@ -28,7 +28,7 @@ class Inspection:
     sizes: dict[str, list[int]]  # height and width of the smallest, the median and the largest image
     channels: int
     value_range: tuple[float, float] | None
-    background: int  # the grey level behind transparency
+    backdrop: int  # the grey level behind transparency
     notes: list[str]  # how the data was read
     groups: dict[str, int]  # in each split that has any
     skipped: list[dict[str, str]]
@@ -52,8 +52,8 @@ class Inspection:
             lines.append("Groups by split: " + ", ".join(f"{n:,} {split}" for split, n in self.groups.items()))
         if self.value_range:
             lines.append("Images of more than 8 bits run from {:g} (black) to {:g} (white)".format(*self.value_range))
-        if self.background != WHITE:
-            lines.append(f"Transparency is {'grey' if self.background else 'black'}, since some shapes on it are white")
+        if self.backdrop != WHITE:
+            lines.append(f"Transparency is {'grey' if self.backdrop else 'black'}, since some shapes on it are white")
         return lines
 
     def concerns(self) -> list[str]:
@@ -122,7 +122,7 @@ def inspect_dataset(dataset: Dataset) -> Inspection:
         sizes={"smallest": by_area[0], "median": by_area[len(by_area) // 2], "largest": by_area[-1]},
         channels=dataset.channels,
         value_range=dataset.tones.value_range,
-        background=dataset.tones.background,
+        backdrop=dataset.tones.backdrop,
         notes=dataset.notes,
         groups={split: len(found) for split, found in groups.items()},
         skipped=[skipped._asdict() for skipped in dataset.skipped],

@@ -53,8 +53,8 @@ def write_onnx(model: Model, path: Path) -> None:
     height, width = spec.size
     mode = {1: "grey (Pillow's L)", 3: "RGB"}.get(spec.channels, f"{spec.channels} channels")
     resize = f"Turn upright, stretch the whole image to {width} wide by {height} high (Pillow's BILINEAR), as {mode}."
-    if card.background != WHITE:
-        resize += f" Put the grey level {card.background} behind transparency."
+    if card.backdrop != WHITE:
+        resize += f" Put the grey level {card.backdrop} behind transparency."
     metadata = card.to_metadata() | {
         "classes": json.dumps(card.classes),
         "size": json.dumps(spec.size),

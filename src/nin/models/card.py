@@ -31,7 +31,7 @@ class Card(Record, frozen=True, kw_only=True):
     resize: Literal["stretch-bilinear"] = "stretch-bilinear"
     value_range: tuple[float, float] | None = None  # black and white in images of more than 8 bits
     dimmest: float | None = None  # the high level of the darkest such image in training
-    background: Annotated[int, msgspec.Meta(ge=0, le=255)] = WHITE  # the grey level behind transparency
+    backdrop: Annotated[int, msgspec.Meta(ge=0, le=255)] = WHITE  # the grey level behind transparency
     temperature: Positive = 1.0  # the network's maps and logits are divided by it
     grid: Grid | None = None
     training: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
@@ -44,7 +44,7 @@ class Card(Record, frozen=True, kw_only=True):
 
     @property
     def tones(self) -> Tones:
-        return Tones(self.value_range, self.background, self.dimmest)
+        return Tones(self.value_range, self.backdrop, self.dimmest)
 
     @property
     def reading(self) -> Reading:

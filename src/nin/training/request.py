@@ -67,7 +67,7 @@ class Request:
             preprocessing=source.card.preprocessing if source else preprocessing,
             value_range=dataset.tones.value_range,
             dimmest=dataset.tones.dimmest,
-            background=dataset.tones.background,
+            backdrop=dataset.tones.backdrop,
         )
         plan = Plan(
             card=card,

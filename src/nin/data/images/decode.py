@@ -70,7 +70,7 @@ def decode(
             if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) != 1:
                 image = ImageOps.exif_transpose(image)
                 original = original[::-1] if orientation in _TURNED else original
-            image, ink = _opaque(image, tones.background)
+            image, ink = _opaque(image, tones.backdrop)
             pixels = np.array(_to_srgb(_resized(image, size), profile))
     except _Unopened:
         image, levels = _deep_tiff(source, tones.value_range)
@@ -291,12 +291,12 @@ def _low_bytes(source: Source, packing: str) -> np.ndarray:
         return np.asarray(image)
 
 
-def _opaque(image: Image.Image, background: int) -> tuple[Image.Image, Ink]:
+def _opaque(image: Image.Image, backdrop: int) -> tuple[Image.Image, Ink]:
     if not image.has_transparency_data:
         return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB"), Ink.OPAQUE
     drawn = image.convert("RGBA")
     ink = ink_of(np.asarray(drawn.reduce(max(1, min(drawn.size) // 128))))
-    return Image.alpha_composite(Image.new("RGBA", image.size, (background,) * 3), drawn).convert("RGB"), ink
+    return Image.alpha_composite(Image.new("RGBA", image.size, (backdrop,) * 3), drawn).convert("RGB"), ink
 
 
 def _resized(image: Image.Image, size: Size | None) -> Image.Image:

@@ -101,7 +101,7 @@ def store_files(files: Sequence[File], place: str, size: Size, tones: Tones | No
         wanted = tones or index.tones
         old_stamps = np.delete(np.frombuffer(index.stamps, np.uint64), list(old.failures))
         usable = ~is_deep(old.facts) | (wanted.value_range == index.tones.value_range)
-        usable &= (old.facts["ink"] == Ink.OPAQUE) | (wanted.background == index.tones.background)
+        usable &= (old.facts["ink"] == Ink.OPAQUE) | (wanted.backdrop == index.tones.backdrop)
         unchanged = index.stamps == stamps.tobytes() and usable.all()
         if unchanged and not any(_is_readable(files[i], size) for i in old.failures):
             return old

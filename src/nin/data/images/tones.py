@@ -24,7 +24,7 @@ class Ink(IntEnum):
 
 class Tones(NamedTuple):
     value_range: ValueRange | None = None
-    background: int = WHITE  # the grey level behind transparency
+    backdrop: int = WHITE  # the grey level behind transparency
     dimmest: float | None = None  # the high level of the darkest deep image
 
 
@@ -41,17 +41,17 @@ def ink_of(rgba: np.ndarray) -> Ink:
 
 def choose_tones(levels: np.ndarray, inks: np.ndarray) -> Tones:
     """`levels` has a row for each deep image."""
-    background = WHITE
+    backdrop = WHITE
     if Ink.WHITE in inks:
-        background = GREY if Ink.BLACK in inks else BLACK
+        backdrop = GREY if Ink.BLACK in inks else BLACK
     if not len(levels):
-        return Tones(background=background)
-    return Tones(set_range(levels), background, float(levels[:, 2].min()))
+        return Tones(backdrop=backdrop)
+    return Tones(set_range(levels), backdrop, float(levels[:, 2].min()))
 
 
 def misfit(levels: Levels | None, ink: int, tones: Tones) -> str | None:
     """Why an image would not look to a model as it does to a person, if it would not."""
-    if (ink, tones.background) in ((Ink.WHITE, WHITE), (Ink.BLACK, BLACK)):
+    if (ink, tones.backdrop) in ((Ink.WHITE, WHITE), (Ink.BLACK, BLACK)):
         colour = Ink(ink).name.lower()
         return f"it is {colour} on transparency, and the model puts {colour} behind that; give it a background"
     if levels is None:
