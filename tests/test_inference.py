@@ -14,8 +14,9 @@ from sklearn import metrics
 import nin
 from nin.data.dataset import load, with_kin
 from nin.data.sources import open_source
-from nin.inference.calibration import fit_temperature
 from nin.inference.evaluation import score
+from nin.tasks.calibration import fit_temperature
+from nin.tasks.task import Task
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +100,10 @@ def test_metrics_match_scikit_learn(seed, count):
         classes
     )
     dataset = with_kin(dataset)
-    result, predicted = score([logits[:5], logits[5:]], dataset.splits["train"], "test", dataset), logits.argmax(1)
+    result, predicted = (
+        score([logits[:5], logits[5:]], dataset.splits["train"], "test", dataset, Task()),
+        logits.argmax(1),
+    )
     expected = metrics.precision_recall_fscore_support(labels, predicted, labels=range(3), zero_division=np.nan)
     np.testing.assert_allclose(
         np.array([(s.precision, s.recall, s.f1, s.count) for s in result.classes], float).T, expected

@@ -18,8 +18,8 @@ from PIL import ExifTags, Image, ImageSequence
 import nin
 from nin.data import dataset
 from nin.data.sources import open_source
-from nin.inference.calibration import unsmoothing_temperature
 from nin.kernels.cpu.arrays import kernel
+from nin.tasks.calibration import unsmoothing_temperature
 
 
 @pytest.fixture

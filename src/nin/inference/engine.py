@@ -27,8 +27,3 @@ class Engine(Protocol):
 def images_per_batch(card: Card, pixels: int) -> int:
     height, width = card.architecture.size
     return max(1, min(1024, pixels // (height * width)))
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

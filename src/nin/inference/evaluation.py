@@ -1,6 +1,5 @@
 """Accuracy and its companions, on images that the model was not trained on."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
@@ -14,9 +13,11 @@ from nin.data.listing import Listing
 from nin.data.reading import Reading
 from nin.data.sources import open_source
 from nin.errors import InputError, some
-from nin.inference.engine import Engine, log_softmax
+from nin.inference.engine import Engine
 from nin.inference.seen import were_trained_on
 from nin.models.card import Card
+from nin.tasks.metrics import wilson
+from nin.tasks.task import Task
 
 _BINS = 10
 _WHICH = {
@@ -170,19 +171,20 @@ def _named_like(listing: Listing, classes: Sequence[str]) -> Listing:
 
 def evaluate(engine: Engine, chosen: HeldOut) -> Evaluation:
     (images,) = chosen.dataset.splits.values()
-    return score(logits_of(engine, images), images, chosen.split, chosen.dataset, chosen.trained_on)
+    return score(logits_of(engine, images), images, chosen.split, chosen.dataset, engine.card.task, chosen.trained_on)
 
 
 def score(
-    logits: Iterable[np.ndarray], images: Images, split: str, dataset: Dataset, trained_on: int = 0
+    logits: Iterable[np.ndarray], images: Images, split: str, dataset: Dataset, task: Task, trained_on: int = 0
 ) -> Evaluation:
     classes = dataset.classes
     labels, count = images.labels, len(images)
     predicted, confidence, loss, done = np.empty(count, int), np.empty(count), 0.0, 0
-    for batch in map(log_softmax, logits):
+    for batch in logits:
         rows = slice(done, done := done + len(batch))
-        predicted[rows], confidence[rows] = batch.argmax(1), np.exp(batch.max(1))
-        loss -= batch[np.arange(len(batch)), labels[rows]].sum()
+        probabilities = task.probabilities(batch)
+        predicted[rows], confidence[rows] = task.decide(probabilities), probabilities.max(1)
+        loss += task.losses(batch, labels[rows]).sum()
     right = predicted == labels
     present, claimed, hits = (
         np.bincount(v, minlength=len(classes)).tolist() for v in (labels, predicted, labels[right])
@@ -222,8 +224,3 @@ def score(
         predicted=predicted,
         confidence=confidence,
     )
-
-
-def wilson(hits: float, count: float, z: float = 1.959964) -> tuple[float, float]:
-    centre, spread = hits + z**2 / 2, z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
-    return max(0.0, (centre - spread) / (count + z**2)), min(1.0, (centre + spread) / (count + z**2))

@@ -11,7 +11,7 @@ from nin.data.listing import Listing
 from nin.data.reading import Reading
 from nin.errors import InputError, NinError
 from nin.files import replacing
-from nin.inference.engine import Engine, log_softmax
+from nin.inference.engine import Engine
 from nin.inference.evaluation import evaluate, held_out, load_split, open_for
 from nin.inference.onnx_engine import OnnxEngine
 from nin.inference.seen import read_sketches
@@ -68,7 +68,7 @@ def _difference(engine: Engine, twin: OnnxEngine) -> float:
     """In the probabilities, and in the maps relative to their size, since a sure answer would hide an error."""
     probes = _probes(engine.card)
     (logits, maps), twin_maps = engine(probes), twin(probes)[1]
-    errors = [np.abs(np.exp(log_softmax(logits)) - twin.probabilities(probes)).max()]
+    errors = [np.abs(engine.card.task.probabilities(logits) - twin.probabilities(probes)).max()]
     if maps is not None:
         errors.append(np.abs(maps - twin_maps).max() / max(1, np.abs(maps).max()))
     return float(np.max(errors))

@@ -11,7 +11,6 @@ from PIL import Image
 from nin.data.images.decode import Source, decode
 from nin.errors import InputError, unknown
 from nin.inference import pictures
-from nin.inference.engine import log_softmax
 from nin.inference.maps import Placement, heat
 from nin.models.card import Card
 
@@ -43,7 +42,7 @@ class Prediction:
 
     @cached_property
     def probabilities(self) -> dict[str, float]:
-        return dict(zip(self.classes, np.exp(log_softmax(self.logits)).tolist(), strict=True))
+        return dict(zip(self.classes, self.card.task.probabilities(self.logits).tolist(), strict=True))
 
     @property
     def best(self) -> str:

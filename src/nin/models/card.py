@@ -10,6 +10,7 @@ from nin.data.reading import Reading
 from nin.errors import InputError
 from nin.models.spec import Architecture
 from nin.records import Positive, Record
+from nin.tasks.task import Task
 
 FORMAT_VERSION = 1
 
@@ -27,6 +28,7 @@ class Grid(Record, frozen=True, kw_only=True):
 class Card(Record, frozen=True, kw_only=True):
     architecture: Architecture  # with the model's own size, channels and class count
     classes: tuple[str, ...]
+    task: Task = Task()
     preprocessing: Preprocessing = "standardize"
     resize: Literal["stretch-bilinear"] = "stretch-bilinear"
     value_range: tuple[float, float] | None = None  # black and white in images of more than 8 bits

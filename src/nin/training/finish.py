@@ -14,12 +14,12 @@ from nin.data.dataset import Dataset, Images
 from nin.data.inspection import Inspection
 from nin.formats import MODEL_FILE
 from nin.formats.safetensors import save_model
-from nin.inference.calibration import fit_temperature, unsmoothing_temperature
 from nin.inference.evaluation import Evaluation, logits_of, score
 from nin.inference.seen import fingerprints, sketches_of, write_sketches
 from nin.inference.torch_engine import TorchEngine
 from nin.models.card import Card
 from nin.models.model import Model
+from nin.tasks.calibration import fit_temperature, unsmoothing_temperature
 from nin.training.plan import Plan
 from nin.training.run import REPORT, Row
 
@@ -58,11 +58,13 @@ def finish(
         logits = np.concatenate(list(logits_of(TorchEngine(model, device), images)))
         if calibrates:
             model.card = model.card.replace(temperature=fit_temperature(logits, images.labels))
-        evaluations.append(score([logits / model.card.temperature], images, "val", dataset, _copied(images, dataset)))
+        evaluations.append(
+            score([logits / model.card.temperature], images, "val", dataset, model.card.task, _copied(images, dataset))
+        )
     has_a_reader = folder or log.isEnabledFor(logging.INFO)
     if (images := splits.get("test")) and has_a_reader:
         answers = logits_of(TorchEngine(model, device), images)
-        evaluations.append(score(answers, images, "test", dataset, _copied(images, dataset)))
+        evaluations.append(score(answers, images, "test", dataset, model.card.task, _copied(images, dataset)))
     for evaluation in evaluations:
         log.info(evaluation.headline())
     if folder:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nin import kernels
@@ -22,6 +21,7 @@ from nin.models.model import Model
 from nin.training.distributed import Team
 from nin.training.feed import Feed
 from nin.training.graph import Graphed
+from nin.training.objective import Objective, Tally
 from nin.training.path import KernelPath
 from nin.training.plan import Plan
 from nin.training.run import Checkpoint, Row, Run
@@ -66,20 +66,21 @@ def fit(
                 continue
 
             wishes = torch.tensor([bool(signals), time.monotonic() - saved >= every], device=team.device)
-            *tally, dead, stop, due = team.sum(torch.cat([step.tally, step.dead_steps[None], wishes])).tolist()
-            _check_health(plan, done, tally[0], dead / team.size)
+            *sums, dead, stop, due = team.sum(torch.cat([step.tally, step.dead_steps[None], wishes])).tolist()
+            tally = Tally(*sums)
+            _check_health(plan, done, tally.loss, dead / team.size)
             if epoch_over:
                 if done == plan.steps and plan.recipe.settle_norm:
                     _settle_norm(model, feed, bf16)
                 row = {"epoch": len(history) + 1, "step": done, "lr": batch.rates[0].item()}
-                row |= {"train_loss": tally[0] / tally[2], "train_accuracy": tally[1] / tally[2]}
+                row |= {"train_loss": tally.loss / tally.images, "train_accuracy": tally.right / tally.images}
                 with kernels.working_on(scoring):
                     row |= _scores(model, plan, dataset, team, bf16)
                 history.append(row | {"seconds": round(time.monotonic() - began, 2)})
                 run.log(history, len(history) - 1)
                 _say(history[-1], plan)
                 step.tally.zero_()
-                tally = [0.0, 0.0, 0.0]
+                tally = Tally(0.0, 0.0, 0.0)
             # Epochs shorter than a second are not each worth a write.
             if stop or due or done == plan.steps or (epoch_over and time.monotonic() - saved > 1):
                 _check_health(plan, done, float(sum(t.sum() * 0 for t in state.values())), 0)
@@ -168,7 +169,7 @@ def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
             "begun to learn.",
             f"Start a new run with more epochs, another --lr than {plan.lr:g}, or the default recipe.",
         )
-    if dead := [plan.card.classes[i] for i in present[(logits == 0).all(0).cpu().numpy()[present]]]:
+    if dead := [plan.card.classes[i] for i in present[Objective(plan).blank_classes(logits).cpu().numpy()[present]]]:
         log.warning(
             f"The ReLU before the mean has died for {len(dead)} of {len(present)} classes, so their maps are blank: "
             f"{some(dead, 10)}. Try another --seed, or the default recipe."
@@ -201,20 +202,18 @@ def _scores(model: Model, plan: Plan, dataset: Dataset, team: Team, bf16: bool) 
     for split in _scored(plan, dataset):
         images = dataset.splits[split]
         own = images.take(np.arange(len(images))[team.share(len(images))])
-        loss, right = team.sum(_totals(model, own, team, bf16))
-        row |= {f"{split}_loss": loss.item() / len(images), f"{split}_accuracy": right.item() / len(images)}
+        tally = Tally(*team.sum(_totals(model, own, Objective(plan), team, bf16)).tolist())
+        row |= {f"{split}_loss": tally.loss / len(images), f"{split}_accuracy": tally.right / len(images)}
     model.train()
     return row
 
 
 @torch.no_grad()
-def _totals(model: Model, images: Images, team: Team, bf16: bool) -> Tensor:
-    totals, size = torch.zeros(2, device=team.device), batch_size(model.card, team.device)
+def _totals(model: Model, images: Images, objective: Objective, team: Team, bf16: bool) -> Tensor:
+    totals, size = torch.zeros(3, device=team.device), batch_size(model.card, team.device)
     for pixels, labels in zip(images.batches(size), torch.as_tensor(images.labels).long().split(size), strict=False):
         logits, labels = _logits(model, pixels, team.device, bf16), labels.to(team.device)
-        totals += torch.stack(
-            [F.cross_entropy(logits, labels, reduction="sum"), (logits.argmax(1) == labels).sum().float()]
-        )
+        totals += objective.tally(objective.loss(logits, labels, smoothed=False), logits, labels)
     return totals
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nin.inference.engine import log_softmax
+from nin.tasks.task import log_softmax
 
 _LIMIT = 20.0  # the temperature stays within this factor of 1
 _SURE = 0.99

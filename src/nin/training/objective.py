@@ -1,0 +1,38 @@
+"""What training minimises and counts, for the step and for validation alike."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nin.training.plan import Plan
+
+
+class Tally(NamedTuple):
+    """Sums over some images. On the device they are one tensor, in this order."""
+
+    loss: float
+    right: float
+    images: float
+
+
+class Objective:
+    def __init__(self, plan: Plan) -> None:
+        self.smoothing = plan.recipe.label_smoothing
+
+    def loss(self, logits: Tensor, labels: Tensor, smoothed: bool = True) -> Tensor:
+        """Summed over the images."""
+        return F.cross_entropy(logits, labels, label_smoothing=self.smoothing if smoothed else 0.0, reduction="sum")
+
+    def tally(self, loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+        right = (logits.argmax(1) == labels).sum()
+        return torch.stack([loss, right.float(), loss.new_full((), len(labels))])
+
+    def is_blank(self, logits: Tensor) -> Tensor:
+        """Whether the ReLU before the mean is off for nearly every image."""
+        return (logits == 0).all(1).float().mean() > 0.95
+
+    def blank_classes(self, logits: Tensor) -> Tensor:
+        """Those for which it is off in every image."""
+        return (logits == 0).all(0)
