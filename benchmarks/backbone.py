@@ -30,7 +30,7 @@ arguments = parser.parse_args()
 logging.getLogger("nin").setLevel(logging.ERROR)
 
 listing = open_source(arguments.data)
-size = choose_size(typical_size(listing), on_backbone(arguments.backbone))
+size = choose_size(typical_size(listing), on_backbone(arguments.backbone), 1, torch.device("cpu"))
 images = load(listing, size if listing.parts["train"].files else typical_size(listing), 3).splits["train"]
 
 

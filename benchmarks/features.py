@@ -118,7 +118,9 @@ def folder_features(name, images, classes, shape, size):
 
 def network_features():
     (root / "unshared.toml").write_text(UNSHARED)
-    choices = [{"recipe": name} for name in RECIPES if not name.startswith("paper-") and name != "finetune"]
+    choices = [
+        {"recipe": name} for name in RECIPES if not name.startswith("paper-") and name not in ("finetune", "frozen")
+    ]
     chosen = {RECIPES[choice["recipe"]].arch for choice in choices}
     choices += [{"arch": name} for name in ARCHITECTURES if name not in chosen] + [{"arch": root / "unshared.toml"}]
     flags = ["--epochs", EPOCHS, "--val", 0, "--batch-size", 64]

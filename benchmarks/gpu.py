@@ -171,7 +171,7 @@ def race(data, lengths, seeds):
     for epochs in lengths:
         changes = {"epochs": epochs, "batch_size": RACE_BATCH, "val": 0.0}
         unset = dict.fromkeys(("recipe", "arch", "backbone", "source", "size", "flip", "seed"))
-        plan, dataset = Request(changes=changes, **unset).resolve(open_source(data), None)
+        plan, dataset = Request(changes=changes, **unset).resolve(open_source(data), None, None, DEVICE)
         test = dataset.splits["test"]
         pixels, labels = (torch.as_tensor(array, device=DEVICE) for array in (test.pixels(slice(None)), test.labels))
         laps = [lap(plan.replace(seed=seed), dataset, pixels, labels) for seed in (0, *range(seeds))]

@@ -14,7 +14,7 @@ from sklearn import metrics
 import nin
 from nin.data.dataset import load, with_kin
 from nin.data.sources import open_source
-from nin.inference.evaluation import score
+from nin.inference.scoring import score
 from nin.tasks.calibration import fit_temperature
 from nin.tasks.task import Task
 
@@ -96,9 +96,9 @@ def test_labels_go_by_name(model, tmp_path, capsys):
 def test_metrics_match_scikit_learn(seed, count):
     rng = np.random.default_rng(seed)
     logits, labels, classes = rng.normal(size=(count, 3)), rng.integers(3, size=count), list(COLOURS)
-    dataset = load(open_source((np.zeros((count, 1, 1), np.uint8), np.array(classes)[labels])), (1, 1)).with_classes(
-        classes
-    )
+    dataset = load(
+        open_source((np.arange(count, dtype=np.uint8).reshape(-1, 1, 1), np.array(classes)[labels])), (1, 1)
+    ).with_classes(classes)
     dataset = with_kin(dataset)
     result, predicted = (
         score([logits[:5], logits[5:]], dataset.splits["train"], "test", dataset, Task()),

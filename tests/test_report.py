@@ -62,3 +62,16 @@ def test_a_thousand_classes_stay_readable(tmp_path):
     facts = rendered(tmp_path / "report.html")
     assert (facts["rows"], facts["broken"], facts["overflow"]) == (1000, 0, 0) and facts["height"] < 5000
     assert (tmp_path / "report.html").stat().st_size < 1_000_000
+
+
+def test_a_report_on_what_is_present(tmp_path):
+    x, y, _ = blobs(60, classes=2)
+    model = nin.train(x, np.array(["<blink>", "good"])[y], arch=SMALL, epochs=4, batch_size=8)
+    result = model.evaluate(blobs(20, seed=1, classes=2)[0], ["good"] * 4 + ["<blink>"] * 6 + ["<blink>", "good"] * 5)
+    report_on(model, result, tmp_path / "report.html")
+    facts = rendered(tmp_path / "report.html")
+    assert (result.misses, result.false_alarms) == (3, 2) and "missed 3 of 11, with 2 false alarms in 9" in facts[
+        "text"
+    ]
+    assert (facts["images"], facts["broken"], facts["injected"], facts["overflow"]) == (10, 0, 0, 0)
+    assert "Recall (ROC)" in facts["text"]

@@ -187,7 +187,7 @@ def test_a_backbone_model_is_an_ordinary_model(tmp_path, monkeypatch):
     trained = nin.train(x, y, backbone="test_resnet.r160_in1k", size=64, epochs=1, out=tmp_path)
     loaded = nin.load(tmp_path)
     assert asked.count(True) == 1 and (probabilities(loaded, x) == probabilities(trained, x)).all()
-    assert loaded.predict(x[0])[0].maps.shape == (3, 2, 2) and loaded.card.grid.stride == 32
+    assert loaded.predict(x[0])[0].maps.shape == (3, 3, 3) and loaded.card.grid.stride == 32
 
 
 def test_a_recipe_from_toml(tmp_path, photos, small_toml):

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,21 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 _SECONDS_BETWEEN_LINES = 30
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Say nothing but errors from this thread, until the block ends."""
+    thread = threading.get_ident()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno > logging.WARNING
+
+    log.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_wanted)
 
 
 def clock(seconds: float) -> str:

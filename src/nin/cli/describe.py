@@ -17,7 +17,7 @@ from nin.cli.options import (
     LabelPattern,
     Labels,
     Model,
-    SingleLabel,
+    MultiLabel,
     option,
 )
 from nin.cli.outputs import check_output
@@ -40,7 +40,7 @@ def evaluate(
     label_pattern: LabelPattern = None,
     group_pattern: GroupPattern = None,
     exclude: Exclude = None,
-    single_label: SingleLabel = False,
+    multi_label: MultiLabel = None,
 ) -> None:
     """Measure a model on the test split, else the validation split, else the images that are new to it."""
     if report:
@@ -53,7 +53,7 @@ def evaluate(
         label_pattern=label_pattern,
         group_pattern=group_pattern,
         exclude=exclude,
-        single_label=single_label,
+        multi_label=multi_label,
     )
     if report:
         from nin.report.page import report_on
@@ -66,14 +66,21 @@ def evaluate(
     if len(scores) > _ROWS:
         print(f"The weakest {_ROWS} of {len(scores):,} classes:")
         scores = sorted(scores, key=lambda s: s.f1 or 0)[:_ROWS]
-    rows = ((s.name, s.count, percent(s.precision), percent(s.recall), percent(s.f1)) for s in scores)
-    print_table(("Class", "Images", "Precision", "Recall", "F1"), rows)
+    heading = ["Class", "Images", "Precision", "Recall", "F1"]
+    rows = [[s.name, s.count, percent(s.precision), percent(s.recall), percent(s.f1)] for s in scores]
+    if result.findings():
+        heading += ["Average precision", "Threshold"]
+        for row, s in zip(rows, scores, strict=True):
+            row += [percent(s.average_precision), percent(s.threshold)]
+    print_table(heading, rows)
     if result.confusions:
         print("\nCommonest mistakes:", plain(", ".join(f"{a} as {b} ({n})" for a, b, n in result.confusions[:3])))
     print(
         f"Mean recall {result.balanced_accuracy:.2%}, loss {result.loss:.4f}, "
         f"calibration error {result.calibration_error:.2%}"
     )
+    if findings := result.findings():
+        print(findings)
     print(result.headline())
 
 
@@ -86,7 +93,7 @@ def inspect(
     label_pattern: LabelPattern = None,
     group_pattern: GroupPattern = None,
     exclude: Exclude = None,
-    single_label: SingleLabel = False,
+    multi_label: MultiLabel = None,
 ) -> None:
     """Count a data set's images, and find broken files and duplicates."""
     found = nin.inspect(
@@ -97,7 +104,7 @@ def inspect(
         label_pattern=label_pattern,
         group_pattern=group_pattern,
         exclude=exclude,
-        single_label=single_label,
+        multi_label=multi_label,
     )
     if json:
         print_json(asdict(found))

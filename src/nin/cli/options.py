@@ -35,4 +35,7 @@ GroupPattern = Annotated[str | None, option("Its bracket finds the group in each
 Exclude = Annotated[
     list[str] | None, option("Leave out the files or folders with this path or name. May be repeated.", metavar="GLOB")
 ]
-SingleLabel = Annotated[bool, option("A cell is one label, even if it looks like a list.", "--single-label")]
+MultiLabel = Annotated[
+    bool | None,
+    option("An image may have several labels, or none; or a cell is one label.", "--multi-label/--single-label"),
+]

@@ -56,14 +56,14 @@ def predict(
                     rows.writerow([spreadsheet_text(result.path), *[""] * (2 * top), result.error])
                 continue
             best = result.top(top)
-            shown = [(result.label, result.confidence), *best[1:]]
+            shown = [(result.label, result.confidence), *_runners_up(result, top - 1)]
             if csv_file:
                 cells = [cell for name, p in shown for cell in (spreadsheet_text(name), f"{p:.6f}")]
                 rows.writerow([spreadsheet_text(str(result.path)), *cells, ""])
             if json:
                 print_json(_fields(result) | {"top": best, "probabilities": result.probabilities})
             elif not csv_file:
-                print(*(f"{plain(name):{width}} {p:6.1%}" for name, p in shown), plain(result.path), sep="  ")
+                print(*(f"{plain(name or '-'):{width}} {p:6.1%}" for name, p in shown), plain(result.path), sep="  ")
     raise typer.Exit(failed)
 
 
@@ -100,18 +100,15 @@ def explain(
         result.overlay(label, side).save(overlay, compress_level=1)
         result.sheet(top).save(sheet, compress_level=1)
         peak, box = result.locate(label)
-        shown = result.best if label is None else label
+        shown = result.shown if label is None else label
         if json:
             print_json(
                 _fields(result)
                 | {"class": shown, "peak": peak, "box": box, "overlay": str(overlay), "sheet": str(sheet)}
             )
         else:
-            print(
-                plain(
-                    f"{result.path}: {shown} {result.probabilities[shown]:.1%}, peak at {peak}, box {box} -> {overlay}"
-                )
-            )
+            where = f"peak at {peak}, box {box}" if box else f"absent, and likeliest at {peak}"
+            print(plain(f"{result.path}: {shown} {result.probabilities[shown]:.1%}, {where} -> {overlay}"))
     raise typer.Exit(failed)
 
 
@@ -140,13 +137,18 @@ def _results(
         raise InputError(f"There are no images in {some(paths)}.")
 
 
+def _runners_up(prediction: "Prediction", count: int) -> list[tuple[str, float]]:
+    """With several labels the answer is no single class, so all of them follow it."""
+    if prediction.card.task.is_multi_label:
+        return prediction.top(count)
+    return [entry for entry in prediction.top(count + 1) if entry[0] != prediction.best][:count]
+
+
 def _fields(prediction: "Prediction") -> dict[str, Any]:
-    return {
-        "path": prediction.path,
-        "label": prediction.label,
-        "confidence": prediction.confidence,
-        "unsure": prediction.unsure,
-    }
+    fields: dict[str, Any] = {"path": prediction.path, "label": prediction.label}
+    if prediction.card.task.is_presence:
+        fields["labels"] = prediction.labels
+    return fields | {"confidence": prediction.confidence, "unsure": prediction.unsure}
 
 
 def _free_names(folder: Path, stem: str, copies: dict[str, int]) -> tuple[Path, Path]:

@@ -9,9 +9,10 @@ from typing import Annotated
 from typer import Argument
 
 import nin
-from nin.cli.options import Data, Device, Exclude, GroupPattern, Groups, Json, LabelPattern, Labels, SingleLabel, option
+from nin.cli.options import Data, Device, Exclude, GroupPattern, Groups, Json, LabelPattern, Labels, MultiLabel, option
 from nin.cli.printing import print_json, print_table
 from nin.console import discard
+from nin.errors import InputError
 
 
 def train(
@@ -30,16 +31,28 @@ def train(
     device: Device = None,
     flip: Annotated[bool | None, option("Mirror images: off, except for named sets where it is safe.")] = None,
     init: Annotated[str | None, option("Fine-tune this model.", metavar="MODEL")] = None,
-    backbone: Annotated[str | None, option("Build on a pretrained timm network, such as resnet18.a1_in1k.")] = None,
+    backbone: Annotated[
+        str | None, option("Build on a pretrained network: auto, or a timm name.", metavar="NAME")
+    ] = None,
     resume: Annotated[bool, option("Go on from the run's last checkpoint.", "--resume")] = False,
+    background: Annotated[
+        str | None,
+        option("The class that means that nothing is present: good, ok, normal or the like.", metavar="CLASS"),
+    ] = None,
+    no_background: Annotated[bool, option("Treat every class alike, whatever its name.", "--no-background")] = False,
+    recall: Annotated[
+        float | None, option("Set the threshold to find this part of what is present.", metavar="R")
+    ] = None,
     labels: Labels = None,
     groups: Groups = None,
     label_pattern: LabelPattern = None,
     group_pattern: GroupPattern = None,
     exclude: Exclude = None,
-    single_label: SingleLabel = False,
+    multi_label: MultiLabel = None,
 ) -> None:
     """Train a classifier. What you leave out is chosen from the data."""
+    if no_background and background is not None:
+        raise InputError("--background and --no-background contradict each other. Give only one.")
     nin.train(
         data,
         out=out,
@@ -56,12 +69,14 @@ def train(
         init=init,
         backbone=backbone,
         resume=resume,
+        background=False if no_background else background,
+        recall=recall,
         labels=labels,
         groups=groups,
         label_pattern=label_pattern,
         group_pattern=group_pattern,
         exclude=exclude,
-        single_label=single_label,
+        multi_label=multi_label,
     )
     if os.environ.get("RANK", "0") == "0":
         try:

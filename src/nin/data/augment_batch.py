@@ -11,7 +11,7 @@ def augment(x: Tensor, draws: Tensor, spec: Augmentation) -> Tensor:
     """`x` is preprocessed already, so a fill of zeros is the mean colour."""
     # Pixel centres from -1 to 1, as `grid_sample` counts.
     rows, columns = ((2 * torch.arange(side, device=x.device) + 1) / side - 1 for side in x.shape[2:])
-    if spec.flip or spec.shift or spec.zoom or spec.rotate:
+    if spec.flip or spec.shift or spec.zoom or spec.stretch or spec.rotate:
         affine = draws[:, :6].reshape(-1, 1, 1, 2, 3)
         grid = affine[..., 0] * columns[:, None] + (affine[..., 1] * rows[:, None, None] + affine[..., 2])
         x = F.grid_sample(x, grid, padding_mode=spec.fill, align_corners=False)

@@ -49,6 +49,17 @@ class Images:
     def fact(self, name: str) -> np.ndarray:
         return self.store.facts[name][self.rows]
 
+    @property
+    def is_multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
+    def strata(self) -> np.ndarray:
+        """One class for each image: its rarest label, or one past the last if it has none."""
+        if not self.is_multi_label:
+            return self.labels
+        rarest = np.where(self.labels, self.labels.sum(0), len(self) + 1).argmin(1)
+        return np.where(self.labels.any(1), rarest, self.labels.shape[1])
+
     def picture_numbers(self) -> np.ndarray:
         return self.pictures[self.rows]
 
@@ -87,10 +98,22 @@ class Dataset:
     notes: list[str]
 
     def counts(self, split: str) -> np.ndarray:
-        return np.bincount(self.splits[split].labels, minlength=len(self.classes))
+        images = self.splits[split]
+        return (
+            images.labels.sum(0) if images.is_multi_label else np.bincount(images.labels, minlength=len(self.classes))
+        )
+
+    @property
+    def is_multi_label(self) -> bool:
+        return any(images.is_multi_label for images in self.splits.values())
 
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
-        """Labelled by another list of names. Images of classes that it lacks are left out."""
+        """Labelled by another list of names. Images of classes that it lacks are left out, or only those labels."""
+        if self.is_multi_label:
+            columns = [self.classes.index(name) if name in self.classes else -1 for name in classes]
+            padded = {split: np.pad(images.labels, ((0, 0), (0, 1))) for split, images in self.splits.items()}
+            splits = {split: replace(images, labels=padded[split][:, columns]) for split, images in self.splits.items()}
+            return replace(self, classes=tuple(classes), splits=splits)
         number = {name: i for i, name in enumerate(classes)}
         mapping = np.array([number.get(name, -1) for name in self.classes])
         splits = {split: replace(images, labels=mapping[images.labels]) for split, images in self.splits.items()}
@@ -222,17 +245,30 @@ def with_kin(dataset: Dataset) -> Dataset:
         found[name] = _with_clips(replace(images, pictures=pictures), dataset.reading)
         if found[name].part is not images.part:
             clips.update(filter(None, found[name].part.groups))
+        if images.is_multi_label and images.part.files:
+            found[name] = _one_of_each(found[name])
     notes = dataset.notes
     if clips:
         notes = [*notes, f"Groups: {len(clips):,} runs of numbered files that look like the frames of a clip"]
     return replace(dataset, splits=found, notes=notes)
 
 
+def _one_of_each(images: Images) -> Images:
+    """A picture that lies in several class folders is one image with all those labels."""
+    _, first, picture = np.unique(images.picture_numbers(), return_index=True, return_inverse=True)
+    merged = np.zeros((len(first), images.labels.shape[1]), bool)
+    np.logical_or.at(merged, picture, images.labels)
+    differs = np.zeros(len(first), bool)
+    differs[picture[(merged[picture] != images.labels).any(1)]] = True
+    kept = ~differs[picture] | (first[picture] == np.arange(len(images)))
+    return replace(images, labels=merged[picture]).take(kept)
+
+
 def _with_clips(images: Images, reading: Reading) -> Images:
     part = images.part
     if not part.files or any(part.groups) or reading.groups or reading.first_release:
         return images
-    clips = find_clips([part.files[place].name for place in images.places], images.labels, images.fact("sketch"))
+    clips = find_clips([part.files[place].name for place in images.places], images.strata(), images.fact("sketch"))
     if not any(clips):
         return images
     groups = np.full(len(part.files), "", object)

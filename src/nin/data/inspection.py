@@ -25,6 +25,7 @@ class Inspection:
     name: str | None
     classes: list[str]
     splits: dict[str, dict[str, int]]
+    images: dict[str, int]  # in each split. With several labels on an image, the counts above do not add up to this
     sizes: dict[str, list[int]]  # height and width of the smallest, the median and the largest image
     channels: int
     value_range: tuple[float, float] | None
@@ -38,9 +39,7 @@ class Inspection:
     groups_across_splits: list[str]
 
     def headline(self) -> str:
-        counts = ", ".join(
-            f"{sum(counts.values()):,} {split}".removesuffix(" all") for split, counts in self.splits.items()
-        )
+        counts = ", ".join(f"{count:,} {split}".removesuffix(" all") for split, count in self.images.items())
         low, high = ("{}x{}".format(*self.sizes[key]) for key in ("smallest", "largest"))
         kind = {1: "grey", 3: "colour"}.get(self.channels, f"{self.channels}-channel")
         sizes = low if low == high else f"{low} to {high}"
@@ -77,7 +76,7 @@ def inspect(
     label_pattern: str | None = None,
     group_pattern: str | None = None,
     exclude: str | Iterable[str] | None = None,
-    single_label: bool = False,
+    multi_label: bool | None = None,
 ) -> Inspection:
     """Read all of `data` and give an account of it. With `val`, as `train` would split it at that fraction."""
     if not 0 <= val < 1:
@@ -88,7 +87,7 @@ def inspect(
         label_pattern=label_pattern,
         group_pattern=group_pattern,
         exclude=exclude,
-        single_label=single_label,
+        multi_label=multi_label,
     )
     listing = open_source(data, reading)
     typical = typical_size(listing)
@@ -119,6 +118,7 @@ def inspect_dataset(dataset: Dataset) -> Inspection:
             split: {name: n for name, n in zip(dataset.classes, dataset.counts(split).tolist(), strict=True) if n}
             for split in splits
         },
+        images={split: len(images) for split, images in splits.items()},
         sizes={"smallest": by_area[0], "median": by_area[len(by_area) // 2], "largest": by_area[-1]},
         channels=dataset.channels,
         value_range=dataset.tones.value_range,
@@ -129,7 +129,9 @@ def inspect_dataset(dataset: Dataset) -> Inspection:
         duplicates=names,
         across_splits=[n for n, group in zip(names, copies, strict=True) if len({split for split, _ in group}) > 1],
         across_classes=[
-            n for n, group in zip(names, copies, strict=True) if len({splits[s].labels[i] for s, i in group}) > 1
+            n
+            for n, group in zip(names, copies, strict=True)
+            if len({splits[s].labels[i].tobytes() for s, i in group}) > 1
         ],
         groups_across_splits=sorted(group for group, count in splits_of_group.items() if count > 1),
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from natsort import natsorted
 
+from nin.data import tags
 from nin.data.reading import Reading
 
 SPLITS = ("train", "val", "test")
@@ -50,7 +51,7 @@ class Stack(NamedTuple):
 class Part:
     """One split: either files, or stacks of count x height x width x channels."""
 
-    labels: np.ndarray
+    labels: np.ndarray  # a class for each image, or with several labels, a row of flags
     files: Sequence[File] = ()
     stacks: Sequence[Stack] = ()
     groups: Sequence[str] = ()  # "" for an image in no group
@@ -69,17 +70,28 @@ class Listing:
     notes: list[str] = field(default_factory=list)  # how it was read, a line for each decision
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], skipped: Iterable[Skipped] = ()) -> "Listing":
-        names = {label: unicodedata.normalize("NFC", printable(label)) for label in {s.label for s in samples}}
-        classes = tuple(natsorted(sorted(set(names.values()))))
+    def of(cls, samples: Sequence[Sample], skipped: Iterable[Skipped] = (), multi_label: bool = False) -> "Listing":
+        names = {
+            label: [unicodedata.normalize("NFC", printable(tag)) for tag in tags.parted(label)]
+            for label in {sample.label for sample in samples}
+        }
+        classes = tuple(natsorted(sorted({name for found in names.values() for name in found})))
         number = {name: i for i, name in enumerate(classes)}
         parts = {}
         for split in SPLITS:
             if chosen := [sample for sample in samples if sample.split == split]:
-                labels = np.array([number[names[sample.label]] for sample in chosen])
+                numbers = [[number[name] for name in names[sample.label]] for sample in chosen]
+                labels = as_flags(numbers, len(classes)) if multi_label else np.array([first for first, *_ in numbers])
                 files, _, _, groups, folds = zip(*chosen, strict=True)
                 parts[split] = Part(labels, files, groups=groups, folds=folds)
         return cls(classes, parts, skipped=list(skipped))
+
+
+def as_flags(numbers: Sequence[Sequence[int]], classes: int) -> np.ndarray:
+    flags = np.zeros((len(numbers), classes), bool)
+    for row, present in zip(flags, numbers, strict=True):
+        row[list(present)] = True
+    return flags
 
 
 def chunk_rows(shape: Sequence[int], dtype: np.dtype) -> int:

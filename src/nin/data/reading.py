@@ -19,7 +19,7 @@ class Reading(Record, frozen=True, kw_only=True, omit_defaults=True):
     label_pattern: str | None = None
     group_pattern: str | None = None
     exclude: tuple[str, ...] = ()
-    single_label: bool = False  # a cell is one label, even if it looks like a list
+    multi_label: bool | None = None  # False: a cell is one label, even if it looks like a list
     first_release: bool = False  # as 0.1.0 read it, for the runs that it began
 
     @classmethod
@@ -41,8 +41,8 @@ class Reading(Record, frozen=True, kw_only=True, omit_defaults=True):
             merged = merged.replace(groups=self.groups, group_pattern=self.group_pattern)
         if self.exclude:
             merged = merged.replace(exclude=self.exclude)
-        if self.single_label:
-            merged = merged.replace(single_label=True)
+        if self.multi_label is not None:
+            merged = merged.replace(multi_label=self.multi_label)
         return merged
 
     def arguments(self) -> Iterator[str]:
@@ -52,8 +52,8 @@ class Reading(Record, frozen=True, kw_only=True, omit_defaults=True):
                 yield from (f"--{name.replace('_', '-')}", value)
         for glob in self.exclude:
             yield from ("--exclude", glob)
-        if self.single_label:
-            yield "--single-label"
+        if self.multi_label is not None:
+            yield "--multi-label" if self.multi_label else "--single-label"
 
     def excluding(self, place: tuple[str, ...]) -> str | None:
         """The first glob that matches a file or a folder above it, by its path below the data or by its name."""

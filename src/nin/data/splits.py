@@ -91,7 +91,7 @@ def _stratified(
     So the split does not depend on the seed, or on the files' names and order. A class always keeps an image to
     train on, and from four images up it gets one to validate on if its units allow.
     """
-    labels, keys = images.labels, images.fact("key")
+    labels, keys = images.strata(), images.fact("key")
     counts = np.bincount(labels)
     wanted = np.minimum(np.maximum(np.rint(counts * fraction), counts >= 4), counts - 1).astype(int)
     held, settled = np.zeros(len(images), bool), np.zeros(len(images), bool)

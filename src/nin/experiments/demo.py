@@ -11,7 +11,7 @@ from nin.data.named import NAMED_SETS
 from nin.data.sources import open_source
 from nin.formats import ASSETS
 from nin.inference import pictures
-from nin.inference.evaluation import Evaluation
+from nin.inference.scoring import Evaluation
 from nin.training.train import train
 
 SAMPLE = ASSETS / "fashion-mnist-sample.npz"

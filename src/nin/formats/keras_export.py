@@ -48,6 +48,8 @@ def _layers(model: Model) -> list[KerasLayer]:
     card, spec = model.card, model.card.architecture
     if card.preprocessing in ("gcn-zca", "local-contrast"):
         raise _refusal("GCN and ZCA" if card.preprocessing == "gcn-zca" else "local contrast normalisation")
+    if card.task.is_presence:
+        raise _refusal("the pooling of a model for what is present")
     if spec.backbone:
         raise _refusal(f"the timm backbone {spec.backbone}")
     for kind in {block.kind for block in spec.blocks} - {"mlpconv"} or ["maxout"] * (spec.head.pieces > 1):

@@ -30,7 +30,8 @@ class _Probabilities(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, maps = self.model(images)
-        return (logits.softmax(1),) if maps is None else (logits.softmax(1), maps)
+        probabilities = logits.sigmoid() if self.model.card.task.is_multi_label else logits.softmax(1)
+        return (probabilities,) if maps is None else (probabilities, maps)
 
 
 def write_onnx(model: Model, path: Path) -> None:
@@ -60,6 +61,8 @@ def write_onnx(model: Model, path: Path) -> None:
         "size": json.dumps(spec.size),
         "resize": resize,
     }
+    if card.task.is_presence:
+        metadata["thresholds"] = json.dumps([card.task.threshold(i) for i in range(spec.classes)])
     metadata |= {f"seen.{name}": base64.b64encode(keys.tobytes()).decode() for name, keys in _worth_keeping(model)}
     _write_sealed(proto, metadata, path)
 

@@ -19,9 +19,10 @@ from nin.inference.maps import full_size_maps, require_grid
 from nin.inference.prediction import Failure, Prediction
 from nin.models.card import Card
 from nin.parallel import batched, mapped_if_slow
+from nin.tasks.task import pooled
 
 if TYPE_CHECKING:
-    from nin.inference.evaluation import Evaluation
+    from nin.inference.scoring import Evaluation
     from nin.models.model import Model
     from nin.models.network import Network
 
@@ -149,7 +150,9 @@ class Classifier:
 
     def _answers(self, images: list[np.ndarray], full_size: bool) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         if full_size:
-            yield from ((maps.mean((1, 2)), maps) for maps in (full_size_maps(self.engine, x) for x in images))
+            yield from (
+                (pooled(maps, self.card.task), maps) for maps in (full_size_maps(self.engine, x) for x in images)
+            )
         elif images:
             logits, maps = self.engine(np.array(images))
             yield from zip(logits, [None] * len(logits) if maps is None else maps, strict=True)
@@ -200,7 +203,7 @@ class Classifier:
         label_pattern: str | None = None,
         group_pattern: str | None = None,
         exclude: str | Iterable[str] | None = None,
-        single_label: bool = False,
+        multi_label: bool | None = None,
     ) -> "Evaluation":
         """Score the data's test split, else its validation split, else those of its images that were not trained on.
 
@@ -216,7 +219,7 @@ class Classifier:
             label_pattern=label_pattern,
             group_pattern=group_pattern,
             exclude=exclude,
-            single_label=single_label,
+            multi_label=multi_label,
         )
         self._catch_up()
         chosen = held_out(self.engine, open_for(self.card, data, reading), read_sketches(self._sketches))

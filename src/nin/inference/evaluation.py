@@ -1,7 +1,7 @@
-"""Accuracy and its companions, on images that the model was not trained on."""
+"""Choose the images to evaluate a model on, and run it on them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,65 +14,10 @@ from nin.data.reading import Reading
 from nin.data.sources import open_source
 from nin.errors import InputError, some
 from nin.inference.engine import Engine
+from nin.inference.scoring import Evaluation, score
 from nin.inference.seen import were_trained_on
 from nin.models.card import Card
-from nin.tasks.metrics import wilson
-from nin.tasks.task import Task
-
-_BINS = 10
-_WHICH = {
-    "test": "test images",
-    "val": "validation images",
-    "new": "images that it was not trained on",
-    "all": "images (all of them)",
-    "train": "training images",
-}
-
-
-@dataclass(frozen=True)
-class ClassScore:
-    name: str
-    count: int
-    precision: float | None  # None where there was nothing to divide by
-    recall: float | None
-    f1: float | None
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    accuracy: float
-    count: int
-    groups: int  # how many independent things they show: groups, or else pictures without their copies
-    split: str  # "test", "val", "new", "all", or "train" if the model was trained on every one of the images
-    trained_on: int  # how many of the images it was trained on
-    interval: tuple[float, float]  # Wilson's, at 95%, with the groups as the sample
-    balanced_accuracy: float  # the mean recall of the classes present
-    loss: float
-    calibration_error: float
-    classes: list[ClassScore] = field(repr=False)
-    confusions: list[tuple[str, str, int]] = field(repr=False)  # (true, predicted, count), the commonest first
-    calibration: list[tuple[float, float, int]] = field(repr=False)  # (confidence, accuracy, count) by tenth
-    # By image, and not in the JSON.
-    dataset: Dataset = field(repr=False, compare=False)  # that they are a split of
-    images: Images = field(repr=False, compare=False)
-    predicted: np.ndarray = field(repr=False, compare=False)
-    confidence: np.ndarray = field(repr=False, compare=False)
-
-    @property
-    def which(self) -> str:
-        return _WHICH[self.split]
-
-    def headline(self) -> str:
-        line = f"Accuracy {self.accuracy:.2%} on {self.count:,} {self.which}"
-        if self.groups < self.count:
-            line += f" in {self.groups:,} groups" if self.groups > 1 else " in one group"
-        if self.split == "train":
-            return f"{line}. The model was trained on them, so this is not a test."
-        return f"{line} (95% interval {self.interval[0]:.1%} to {self.interval[1]:.1%})"
-
-    def to_dict(self) -> dict[str, Any]:
-        summary = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
-        return summary | {"classes": [vars(score) for score in self.classes]}
+from nin.tasks.background import means_nothing
 
 
 class HeldOut(NamedTuple):
@@ -124,9 +69,18 @@ def held_out(engine: Engine, listing: Listing, sketches: np.ndarray) -> HeldOut:
     dataset = load_split(listing, split, card)
     counts = dict(zip(dataset.classes, dataset.counts(split).tolist(), strict=True))
     strange = {name: count for name, count in counts.items() if count and name not in card.classes}
-    if sum(strange.values()) == sum(counts.values()):
+    if dataset.is_multi_label != card.task.is_multi_label:
+        needed = "--multi-label" if card.task.is_multi_label else "--single-label"
+        raise InputError(
+            f"The model's task is {card.task.describe(card.classes)}, so the data must be read with {needed}."
+        )
+    if card.task.is_multi_label:
+        strange = {name: count for name, count in strange.items() if not means_nothing(name)}
+    if strange and sum(strange.values()) == sum(counts.values()):
         raise InputError(f"The data's classes ({some(strange)}) are none of the model's ({some(card.classes)}).")
-    if strange:
+    if strange and card.task.is_multi_label:
+        log.warning(f"These labels, which the model lacks, are ignored: {some(strange)}")
+    elif strange:
         log.warning(f"Left out {sum(strange.values()):,} images of classes that the model lacks: {some(strange)}")
     if dataset.skipped:
         log.warning(describe_skipped(dataset.skipped))
@@ -172,55 +126,3 @@ def _named_like(listing: Listing, classes: Sequence[str]) -> Listing:
 def evaluate(engine: Engine, chosen: HeldOut) -> Evaluation:
     (images,) = chosen.dataset.splits.values()
     return score(logits_of(engine, images), images, chosen.split, chosen.dataset, engine.card.task, chosen.trained_on)
-
-
-def score(
-    logits: Iterable[np.ndarray], images: Images, split: str, dataset: Dataset, task: Task, trained_on: int = 0
-) -> Evaluation:
-    classes = dataset.classes
-    labels, count = images.labels, len(images)
-    predicted, confidence, loss, done = np.empty(count, int), np.empty(count), 0.0, 0
-    for batch in logits:
-        rows = slice(done, done := done + len(batch))
-        probabilities = task.probabilities(batch)
-        predicted[rows], confidence[rows] = task.decide(probabilities), probabilities.max(1)
-        loss += task.losses(batch, labels[rows]).sum()
-    right = predicted == labels
-    present, claimed, hits = (
-        np.bincount(v, minlength=len(classes)).tolist() for v in (labels, predicted, labels[right])
-    )
-    scores = [
-        ClassScore(name, n, hit / m if m else None, hit / n if n else None, 2 * hit / (n + m) if n + m else None)
-        for name, n, m, hit in zip(classes, present, claimed, hits, strict=True)
-    ]
-    pairs, times = np.unique(np.column_stack([labels, predicted])[~right], axis=0, return_counts=True)
-    tenth = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
-    bins = [
-        (float(confidence[m].mean()), float(right[m].mean()), int(m.sum())) for m in tenth == np.unique(tenth)[:, None]
-    ]
-    sizes = np.unique(images.kin(), return_counts=True)[1]
-    independent = count**2 / int((sizes**2).sum())  # Kish's: the number of groups, or fewer if their sizes differ
-    if 0 < trained_on < count:
-        log.warning(
-            f"The model was trained on {trained_on:,} of these {count:,} images, or on copies, which flatters it."
-        )
-    return Evaluation(
-        accuracy=float(right.mean()),
-        count=count,
-        groups=len(sizes),
-        split="train" if trained_on == count else split,
-        trained_on=trained_on,
-        interval=wilson(independent * float(right.mean()), independent),
-        balanced_accuracy=float(np.mean([s.recall for s in scores if s.recall is not None])),
-        loss=float(loss / count),
-        calibration_error=sum(abs(sure - correct) * n for sure, correct, n in bins) / count,
-        classes=scores,
-        confusions=[
-            (classes[pairs[i, 0]], classes[pairs[i, 1]], int(times[i])) for i in np.argsort(-times, kind="stable")
-        ],
-        calibration=bins,
-        dataset=dataset,
-        images=images,
-        predicted=predicted,
-        confidence=confidence,
-    )

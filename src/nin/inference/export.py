@@ -56,7 +56,7 @@ def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) ->
         if listing and test:
             quantize(temporary, list(_calibration_batches(listing, engine.card)))
             before, after = (evaluate(one, test) for one in (engine, OnnxEngine(temporary)))
-            agreement = float(np.mean(before.predicted == after.predicted))
+            agreement = float((before.predicted == after.predicted).reshape(after.count, -1).all(1).mean())
             if agreement < _LEAST_INT8_AGREEMENT:
                 raise NinError(f"In int8 only {agreement:.0%} of the answers stay the same, so it was not kept.")
             facts |= {"which": after.which, "count": after.count, "agreement": agreement}

@@ -11,6 +11,8 @@ from nin.models.card import Grid
 
 _TILE = 512  # pixels a side, margins apart
 _MAX_TILE = 2048
+_ODDS_DEPTH = 6.0  # under a map's peak, where a cell's odds no longer count
+_ABSENT_HEAT = 0.2
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class Placement:
         place = np.interp(i + shift, np.arange(len(line)), self.centres(axis, len(line)))
         return int(np.clip(place, 0, self.size[axis] - 1))
 
-    def box(self, values: np.ndarray) -> tuple[int, int, int, int]:
+    def box(self, values: np.ndarray, are_odds: bool = False) -> tuple[int, int, int, int]:
         """(x0, y0, x1, y1), ends excluded, around the cells that join the peak and are over half as high."""
         high = values >= (values.max() + values.min()) / 2
+        if are_odds:
+            high &= values >= values.max() - _ODDS_DEPTH / 2
         region, queue = set(), [tuple(map(int, np.unravel_index(values.argmax(), values.shape)))]
         while queue:
             y, x = cell = queue.pop()
@@ -71,6 +75,13 @@ def heat(maps: np.ndarray) -> np.ndarray:
     return ((maps - mean) / max(maps.max() - mean, 1e-6)).clip(0, 1)
 
 
+def heat_of_odds(maps: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    """Each label against its own peak. Under a strength of 1 it is absent, and stays cold."""
+    below = maps - maps.max((1, 2), keepdims=True)
+    scales = np.where(strengths >= 1, 1, _ABSENT_HEAT * strengths).astype(np.float32)
+    return (1 + below / _ODDS_DEPTH).clip(0, 1) * scales[:, None, None]
+
+
 def require_grid(engine: Engine) -> Grid:
     if engine.card.grid is None:
         raise InputError(
@@ -87,7 +98,7 @@ def full_size_maps(engine: Engine, pixels: np.ndarray) -> np.ndarray:
     image works only at the model's size; such a model gets tiles of that size, which overlap by half.
     """
     grid, least = require_grid(engine), engine.card.architecture.size
-    fixed = engine.card.preprocessing in ("gcn-zca", "local-contrast")
+    fixed = engine.card.preprocessing in ("gcn-zca", "local-contrast") or bool(engine.card.architecture.taps)
     spans, padding = [], []
     for axis, length in enumerate(pixels.shape[:2]):
         if fixed:

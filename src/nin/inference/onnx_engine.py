@@ -13,6 +13,7 @@ from nin.formats import seal
 from nin.inference.engine import Outputs, images_per_batch
 from nin.models.card import Card
 from nin.parallel import cores
+from nin.tasks.task import pooled
 
 
 class OnnxEngine:
@@ -77,5 +78,5 @@ class OnnxEngine:
         session = self._session if pixels.shape[1:3] == self.card.architecture.size else self._session_for_any_size
         (result,) = session.run([self._output], {"images": pixels})
         if self._output == "maps":
-            return np.add.reduce(result, (2, 3)) / (result.shape[2] * result.shape[3]), result
+            return pooled(result, self.card.task), result
         return np.log(result.clip(min=1e-38)), None

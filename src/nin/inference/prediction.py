@@ -11,10 +11,12 @@ from PIL import Image
 from nin.data.images.decode import Source, decode
 from nin.errors import InputError, unknown
 from nin.inference import pictures
-from nin.inference.maps import Placement, heat
+from nin.inference.maps import Placement, heat, heat_of_odds
 from nin.models.card import Card
 
 UNSURE = "unsure"
+
+Box = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Failure:
 class Prediction:
     path: str | None  # None for an image that was not a file
     logits: np.ndarray  # calibrated, in the order of `classes`
-    maps: np.ndarray | None  # classes x height x width; each map's mean is its logit. None under a dense head
+    maps: np.ndarray | None  # classes x height x width; each pools to its logit. None under a dense head
     card: Card
     source: Source
     size: tuple[int, int]  # height and width of the upright image
@@ -44,29 +46,47 @@ class Prediction:
     def probabilities(self) -> dict[str, float]:
         return dict(zip(self.classes, self.card.task.probabilities(self.logits).tolist(), strict=True))
 
+    @cached_property
+    def _decision(self) -> np.ndarray:
+        return self.card.task.decide(self.card.task.probabilities(self.logits))
+
+    @property
+    def labels(self) -> list[str]:
+        """What is present: any number of labels, or one class, or nothing against a background."""
+        task = self.card.task
+        present = np.flatnonzero(self._decision) if task.is_multi_label else [int(self._decision)]
+        return [self.classes[i] for i in present if i != task.background]
+
     @property
     def best(self) -> str:
-        """The likeliest class, however unlikely."""
-        return self.classes[self.logits.argmax()]
+        """The likeliest class, however unlikely. Against a background, the operating point decides."""
+        return self.classes[self.logits.argmax() if self.card.task.is_multi_label else int(self._decision)]
 
     @property
     def confidence(self) -> float:
-        return self.probabilities[self.best]
+        """The probability of `best`. With several labels, that of the least sure answer."""
+        return float(self.card.task.confidence(self.card.task.probabilities(self.logits)))
 
     @property
     def unsure(self) -> bool:
-        """Whether even the likeliest class is under the threshold."""
+        """Whether the confidence is under the threshold."""
         return bool(self.threshold) and self.confidence < self.threshold
 
     @property
     def label(self) -> str:
-        """The likeliest class, or else "unsure": in brackets, if a class has that name."""
+        """`best`, or `labels` with bars between them. Or else "unsure": in brackets, if a class has that name."""
         if not self.unsure:
-            return self.best
+            return "|".join(self.labels) if self.card.task.is_multi_label else self.best
         label = UNSURE
         while label in self.classes:
             label = f"({label})"
         return label
+
+    @property
+    def shown(self) -> str:
+        """The class whose map is shown unless another is asked for: the likeliest that is present, or that could be."""
+        candidates = self.labels or [name for i, name in enumerate(self.classes) if i != self.card.task.background]
+        return max(candidates, key=self.probabilities.__getitem__)
 
     def top(self, k: int) -> list[tuple[str, float]]:
         return [
@@ -79,30 +99,50 @@ class Prediction:
         return self.locate()[0]
 
     @property
-    def box(self) -> tuple[int, int, int, int]:
-        """(x0, y0, x1, y1) around the peak's region."""
+    def box(self) -> Box | None:
+        """(x0, y0, x1, y1) around the peak's region, or None where nothing is present."""
         return self.locate()[1]
 
-    def locate(self, label: str | None = None) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+    def locate(self, label: str | None = None) -> tuple[tuple[int, int], Box | None]:
         """The peak and the box of any class."""
         maps, placement = self._placed()
-        values = maps[self._index(label)]
-        return placement.peak(values), placement.box(values)
+        index, finds = self._index(label), self.card.task.is_presence
+        if finds and self._strengths()[index] < 1:
+            return placement.peak(maps[index]), None
+        return placement.peak(maps[index]), placement.box(maps[index], finds)
+
+    def _strengths(self) -> np.ndarray:
+        """Each label's probability over its threshold. It is 1 or more for one that is present."""
+        task, probabilities = self.card.task, self.card.task.probabilities(self.logits)
+        strengths = probabilities / np.maximum([task.threshold(i) for i in range(len(probabilities))], 1e-30)
+        strengths[[self.classes.index(label) for label in self.labels]] = 1
+        if task.background is not None:
+            strengths[task.background] = 0
+        return strengths
+
+    def _heat(self, maps: np.ndarray) -> np.ndarray:
+        return heat_of_odds(maps, self._strengths()) if self.card.task.is_presence else heat(maps)
 
     def overlay(self, label: str | None = None, side: int | None = None) -> Image.Image:
         """The upright image under a class's map, the likeliest by default. `side` sets its longer side."""
         maps, placement = self._placed()
         image = self.image(side)
-        return pictures.overlay(image, placement.resample(heat(maps)[self._index(label)], image.shape[:2]))
+        return pictures.overlay(image, placement.resample(self._heat(maps)[self._index(label)], image.shape[:2]))
 
     def sheet(self, k: int = 5, side: int = 192) -> Image.Image:
         """The `k` likeliest classes' maps on one scale, above the paper's view of the top 10% of activations."""
         maps, placement = self._placed()
         image, top = self.image(side), self.top(k)
+        if (background := self.card.task.background) is not None:  # its map is blank
+            top = [entry for entry in self.top(k + 1) if entry[0] != self.classes[background]][:k]
         chosen = [self._index(name) for name, _ in top]
-        heats = placement.resample(heat(maps)[chosen], image.shape[:2])
-        strongest = placement.resample(maps[chosen], image.shape[:2]) > np.quantile(maps, 0.9)
+        heats = placement.resample(self._heat(maps)[chosen], image.shape[:2])
+        strongest = placement.resample(maps[chosen], image.shape[:2]) > np.quantile(self._compared(maps), 0.9)
         return pictures.sheet(image, top, heats, strongest)
+
+    def _compared(self, maps: np.ndarray) -> np.ndarray:
+        background = self.card.task.background
+        return maps if background is None else np.delete(maps, background, 0)
 
     def image(self, side: int | None = None) -> np.ndarray:
         """The upright image in RGB, at its own size or with this longer side."""
@@ -115,7 +155,7 @@ class Prediction:
     def _index(self, label: str | None) -> int:
         if label is not None and label not in self.classes:
             raise unknown("class", label, self.classes)
-        return self.classes.index(self.best if label is None else label)
+        return self.classes.index(self.shown if label is None else label)
 
     def _placed(self) -> tuple[np.ndarray, Placement]:
         if self.maps is None or self.card.grid is None:

@@ -1,6 +1,6 @@
 """The layers of the paper, as plain `torch.nn` modules for anyone's network."""
 
-from nin.layers.heads import DenseHead, GlobalAveragePooling, dense_to_conv
+from nin.layers.heads import BlankMap, DenseHead, GlobalAveragePooling, GlobalOddsPooling, dense_to_conv
 from nin.layers.maxout import MaxoutConv2d, MaxoutLinear
 from nin.layers.mlpconv import MLPConv2d
 from nin.layers.preprocessing import ZCA, GlobalContrastNorm, LocalContrastNorm, Standardize
@@ -9,9 +9,11 @@ from nin.layers.unshared import UnsharedMLPConv2d
 
 __all__ = [
     "ZCA",
+    "BlankMap",
     "DenseHead",
     "GlobalAveragePooling",
     "GlobalContrastNorm",
+    "GlobalOddsPooling",
     "LocalContrastNorm",
     "MLPConv2d",
     "MaxoutConv2d",

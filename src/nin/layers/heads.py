@@ -13,6 +13,27 @@ class GlobalAveragePooling(kernels.Mean):
     """Each map's mean: (batch, classes, height, width) to (batch, classes)."""
 
 
+class GlobalOddsPooling(nn.Module):
+    """log(mean(exp(map))): the odds are the global average of the cells' odds, so that a few cells can decide."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        cells = maps.float()
+        highest = cells.amax((2, 3), keepdim=True).detach()
+        return (cells - highest).exp().mean((2, 3)).log() + highest.flatten(1)
+
+
+class BlankMap(nn.Module):
+    """Sets one map to zero: that of the background, against which the others are measured."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+
+    def forward(self, maps: Tensor) -> Tensor:
+        is_blank = torch.arange(maps.shape[1], device=maps.device) == self.index
+        return maps.masked_fill(is_blank[:, None, None], 0)
+
+
 class DenseHead(nn.Module):
     """Flatten, then dense layers down to the logits, with dropout before each.
 

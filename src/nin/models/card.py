@@ -41,6 +41,11 @@ class Card(Record, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not len(self.classes) == len(set(self.classes)) == self.architecture.classes:
             raise ValueError(f"the network needs {self.architecture.classes} different class names")
+        head, task = self.architecture.head, self.task
+        if task.is_presence != (head.kind == "odds") or task.background != head.blank:
+            raise ValueError("the network's head is not that of the task")
+        if len(task.thresholds) not in (0, len(self.classes)) or (task.background or 0) >= len(self.classes):
+            raise ValueError("the task does not fit the classes")
         if self.value_range and not self.value_range[0] < self.value_range[1]:
             raise ValueError("the value range is empty")
 

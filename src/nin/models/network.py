@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nin import kernels, layers
 from nin.errors import InputError
 from nin.layers.lopsided import LopsidedAvgPool2d, LopsidedMaxPool2d
-from nin.models.backbone import Backbone
+from nin.models.backbone import Backbone, FrozenBackbone
 from nin.models.spec import Architecture, Block, Norm, Pool, parse_size, slide
 from nin.models.table import adapted, find_architecture
 
@@ -27,6 +27,8 @@ class Network(nn.Module):
         self.body = nn.Sequential(body)
         head = architecture.head
         self.head: nn.Module = layers.GlobalAveragePooling()
+        if head.kind == "odds":
+            self.head = layers.GlobalOddsPooling()
         if head.kind == "dense":
             self.head = layers.DenseHead(
                 channels * size[0] * size[1],
@@ -45,7 +47,7 @@ class Network(nn.Module):
         return kernels.run(list(self.body), x)
 
     def confidence_maps(self, x: Tensor) -> Tensor:
-        """One map per class, whose mean is that class's logit."""
+        """One map per class, which the head pools into that class's logit."""
         if not self.architecture.has_maps:
             raise InputError(f"{self.architecture.name} has a dense head, so it has no confidence maps.")
         return self.features(x)
@@ -104,7 +106,11 @@ def _body(spec: Architecture) -> tuple[OrderedDict[str, nn.Module], int, tuple[i
         body["stem"] = layers.WhiteningStem(channels, components, stem.window, stem.stride)
         channels, size = 2 * components, slide(size, stem.window, stem.stride)
     if spec.backbone:
-        body["backbone"] = backbone = Backbone(spec.backbone, channels)
+        if spec.taps:
+            backbone: Backbone = FrozenBackbone(spec.backbone, channels, size, spec.taps)
+        else:
+            backbone = Backbone(spec.backbone, channels, spec.reaches_edges)
+        body["backbone"] = backbone
         channels, size = backbone.output_shape(channels, size)
     for i, block in enumerate(spec.blocks, 1):
         widths = [spec.classes if width == "classes" else width for width in block.widths]
@@ -121,6 +127,8 @@ def _body(spec: Architecture) -> tuple[OrderedDict[str, nn.Module], int, tuple[i
                 f"{spec.size[0]}x{spec.size[1]} pixels is too small for {spec.name}: nothing is left after block {i}. "
                 "Use a larger size, or nin-fast, which takes any."
             )
+    if spec.head.blank is not None:
+        body["blank"] = layers.BlankMap(spec.head.blank)
     return body, channels, size
 
 

@@ -98,14 +98,15 @@ class Stem(Record, frozen=True, kw_only=True):
 
 
 class Head(Record, frozen=True, kw_only=True):
-    kind: Literal["gap", "dense"] = "gap"
+    kind: Literal["gap", "odds", "dense"] = "gap"  # "odds" averages exp(map), so that a few cells can decide
+    blank: Annotated[int, Meta(ge=0)] | None = None  # the class whose map is all zero
     hidden: Annotated[tuple[Width, ...], Meta(max_length=16)] = ()
     dropout: Fraction = 0.0
     pieces: Window = 1
     max_norm: Positive | None = None
 
     def __post_init__(self) -> None:
-        if self.kind == "gap" and (self.hidden or self.dropout or self.pieces != 1 or self.max_norm):
+        if self.kind != "dense" and (self.hidden or self.dropout or self.pieces != 1 or self.max_norm):
             raise ValueError('global average pooling has no settings; they need `kind = "dense"`')
 
 
@@ -117,16 +118,21 @@ class Architecture(Record, frozen=True, kw_only=True):
     bias: bool = True
     stem: Stem | None = None
     backbone: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.]+\Z")] | None = None  # a timm network before the first block
+    taps: Annotated[tuple[Padding, ...], Meta(max_length=8)] = ()  # its inner layers to use, frozen, and not its last
+    reaches_edges: bool = False  # its input gets one more row and column, which gives cells at the far edges too
     input_dropout: Fraction = 0.0
+    for_detail: bool = False  # images keep their pixels, up to as many as `size` has, and its recipe is `detail`
     # The input and the classes that it is built for when none are given.
     size: tuple[Side, Side] = (32, 32)
     channels: Channels = 3
     classes: Annotated[int, Meta(ge=1, le=100_000)] = 10
 
     def __post_init__(self) -> None:
-        if self.head.kind == "gap" and self.blocks and self.blocks[-1].widths[-1:] != ("classes",):
+        if self.has_maps and self.blocks and self.blocks[-1].widths[-1:] != ("classes",):
             raise ValueError('global average pooling needs a map per class: end the last block\'s widths in "classes"')
+        if (self.taps or self.reaches_edges) and not self.backbone:
+            raise ValueError("`taps` and `reaches_edges` are for a backbone")
 
     @property
     def has_maps(self) -> bool:
-        return self.head.kind == "gap"
+        return self.head.kind != "dense"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nin.layers import UnsharedMLPConv2d
+from nin.models.backbone import FrozenBackbone
 from nin.models.card import Grid
 from nin.models.network import Network
 
@@ -60,6 +61,8 @@ def summarize(network: Network) -> Summary:
 
 def find_grid(network: Network) -> Grid:
     """Follow the centre of the first cell's receptive field down the main path."""
+    if isinstance(backbone := getattr(network.body, "backbone", None), FrozenBackbone):  # a patch may see them all
+        return Grid(offset=(backbone.patch / 2,) * 2, stride=backbone.patch, field=2 * max(network.architecture.size))
     offset, stride, field, size = np.array([0.5, 0.5]), 1, 1, None
 
     def follow(name: str, module: nn.Module, x: Tensor, y: Tensor) -> None:

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nin.errors import unknown
+from nin.errors import InputError, unknown
 from nin.models.spec import Architecture, Block, Head, Norm, Pool, Stem
 from nin.records import read_toml
+from nin.tasks.task import Task
 
 
 def _classic(name: str, *blocks: tuple[Any, ...], **settings: Any) -> Architecture:
@@ -50,8 +51,37 @@ _MODERN = (
     _modern("nin-tiny", ("inside", 32, 48), ("after", 96, 96), (None, 128, 128), (None, 128, 160)),
 )
 
+# Each cell of its maps stands for 16 pixels a side, and sees 46.
+_DETAIL = Architecture(
+    name="nin-detail",
+    stem=Stem(window=4, stride=2, components=8),
+    blocks=(
+        Block(window=3, widths=(32, 32), pool=Pool(window=2, place="inside")),
+        Block(window=3, widths=(48, 48), pool=Pool(window=2, place="inside")),
+        Block(window=3, widths=(64, 64), pool=Pool(window=2)),
+        Block(window=1, widths=(96, 96)),
+        Block(window=1, widths=(96, 96, "classes"), linear_output=True),
+    ),
+    norm=Norm(momentum=0.4, learn_scale=False),
+    bias=False,
+    for_detail=True,
+    size=(256, 256),
+)
+
+AUTO = "auto"
+_DINO = "vit_small_patch14_dinov2.lvd142m"  # DINOv2, under Apache-2.0. Its middle layers hold texture, its last objects
+_DINO_FOR_OBJECTS = Architecture(
+    name=_DINO,
+    backbone=_DINO,
+    taps=(7, 11),
+    blocks=(Block(window=1, widths=(128, "classes"), linear_output=True),),
+    size=(224, 224),
+)
+_DINO_FOR_DETAIL = _DINO_FOR_OBJECTS.replace(taps=(5, 8), size=(392, 392))
+
 _TABLE = (
     *_MODERN,
+    _DETAIL,
     _NIN,
     _NIN.replace(name="nin-bn", norm=Norm(eps=1e-3, momentum=0.01)),
     _NIN.replace(
@@ -92,10 +122,12 @@ def find_architecture(name: str | os.PathLike | Architecture) -> Architecture:
     raise unknown("architecture", str(name), [*ARCHITECTURES, "FILE.toml"])
 
 
-def on_backbone(name: str) -> Architecture:
-    """An mlpconv of 1x1 layers and global average pooling, on the maps of a timm network."""
+def on_backbone(name: str, for_detail: bool = False) -> Architecture:
+    """An mlpconv and global average pooling, on the maps of a timm network."""
+    if name in (AUTO, _DINO):
+        return _DINO_FOR_DETAIL if for_detail else _DINO_FOR_OBJECTS
     block = Block(window=1, widths=(512, "classes"), linear_output=True)
-    return Architecture(name=name, backbone=name, blocks=(block,), size=(224, 224)).checked()
+    return Architecture(name=name, backbone=name, blocks=(block,), size=(224, 224), reaches_edges=True).checked()
 
 
 def adapted(
@@ -110,6 +142,22 @@ def adapted(
     given = {"size": size, "channels": channels, "classes": classes}
     spec = spec.replace(**{name: value for name, value in given.items() if value is not None}).checked()
     return _rescaled(spec) if rescales else spec
+
+
+def can_find_things(spec: Architecture) -> bool:
+    """Whether its maps can fall below zero, as they must to say that something is absent."""
+    return spec.has_maps and spec.blocks[-1].linear_output
+
+
+def for_task(spec: Architecture, task: Task) -> Architecture:
+    """`spec` with the head that the task needs."""
+    if not task.is_presence:
+        return spec.replace(head=Head()) if spec.has_maps else spec
+    *first, last = spec.blocks
+    if not spec.has_maps or last.kind != "mlpconv":
+        raise InputError(f"To say what is present, a network must end in an mlpconv's maps, and {spec.name} does not.")
+    head = Head(kind="odds", blank=task.background)
+    return spec.replace(blocks=(*first, last.replace(linear_output=True)), head=head)
 
 
 def _rescaled(spec: Architecture) -> Architecture:

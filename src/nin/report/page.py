@@ -1,11 +1,8 @@
 """`report.html`: one self-contained page about a model and its evaluation."""
 
-import base64
-import io
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +11,14 @@ import numpy as np
 from PIL import Image
 
 from nin.data.inspection import Inspection, inspect_dataset
-from nin.errors import ImageError
 from nin.files import write_whole
 from nin.inference.classifier import Classifier
 from nin.inference.engine import Engine
-from nin.inference.evaluation import Evaluation
+from nin.inference.scoring import Evaluation
 from nin.report import charts
+from nin.report.mistakes import galleries, inline
 
-MISTAKES = 18
+_CURVE_POINTS = 400
 MATRIX_CLASSES = 24  # with more, the confusion matrix is a picture and not a table
 LIST_ROWS = 200
 _MATRIX_PIXELS = 250  # the page shows each as two
@@ -55,10 +52,13 @@ def write_report(
     if evaluation:
         bins = [(sure, right) for sure, right, _ in evaluation.calibration]
         lines: dict[str, charts.Points] = {"model": bins, "ideal": [(0, 0), (1, 1)]}
-        context |= _matrix(evaluation) | {
+        if not evaluation.images.is_multi_label:
+            context |= _matrix(evaluation)
+        context |= {
             "scores": sorted(evaluation.classes, key=lambda s: (not s.count, s.f1 or 0)),
             "calibration": charts.chart("Accuracy by confidence", "confidence", lines, ".0%", ".0%"),
-            "mistakes": _mistakes(engine, evaluation),
+            "galleries": galleries(engine, evaluation),
+            "tradeoffs": _tradeoffs(evaluation),
         }
     write_whole(path, environment.get_template("page.html").render(context).encode(errors="backslashreplace"))
 
@@ -86,35 +86,29 @@ def _matrix(evaluation: Evaluation) -> dict[str, Any]:
         return {"matrix": counts.tolist()}
     strength = np.sqrt(counts / counts.sum(1, keepdims=True).clip(min=1))[..., None]
     ink = np.where(np.eye(side, dtype=bool)[..., None], (37, 99, 235), (200, 30, 30))
-    return {"matrix_picture": _inline(Image.fromarray((255 + (ink - 255) * strength).astype(np.uint8)), "PNG")}
+    return {"matrix_picture": inline(Image.fromarray((255 + (ink - 255) * strength).astype(np.uint8)), "PNG")}
 
 
-def _mistakes(engine: Engine, evaluation: Evaluation) -> list[dict[str, Any]]:
-    """The wrong answers that the model was surest of."""
-    images, classes = evaluation.images, engine.card.classes
-    wrong = np.flatnonzero(evaluation.predicted != images.labels)
-    worst = wrong[np.argsort(-evaluation.confidence[wrong], kind="stable")[:MISTAKES]]
-    found = []
-    for i, prediction in zip(worst, Classifier(engine).predict(list(images.pixels(worst))), strict=True):
-        try:  # the file is sharper than the stored image
-            content = images.part.files[images.places[i]].read() if images.part.files else prediction.source
-            prediction = replace(prediction, source=content, size=tuple(images.fact("size")[i].tolist()))
-            pictures = [Image.fromarray(prediction.image(144))]
-            pictures += [prediction.overlay(side=144)] if prediction.maps is not None else []
-        except ImageError:  # it has been moved or changed since
-            pictures = []
-        found.append(
-            {
-                "name": images.name(i),
-                "truth": classes[images.labels[i]],
-                "answer": classes[evaluation.predicted[i]],
-                "confidence": evaluation.confidence[i],
-                "pictures": [_inline(picture, "JPEG") for picture in pictures],
-            }
-        )
-    return found
-
-
-def _inline(picture: Image.Image, kind: str) -> str:
-    picture.save(buffer := io.BytesIO(), kind, quality=88)
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+def _tradeoffs(evaluation: Evaluation) -> list[charts.Chart]:
+    """The ROC and precision-recall curves, with the operating point on each."""
+    curve = evaluation.curve
+    if curve is None or not curve.has_both:
+        return []
+    assert evaluation.misses is not None and evaluation.false_alarms is not None
+    found, alarms = curve.found[-1] - evaluation.misses, evaluation.false_alarms
+    recall, precision = found / curve.found[-1], found / (found + alarms) if found else 1.0
+    drawn = np.unique(np.linspace(0, len(curve.found) - 1, _CURVE_POINTS).round().astype(int))
+    roc: dict[str, charts.Points] = {
+        "model": [(0, 0), *zip(curve.false_alarm_rate[drawn], curve.recall[drawn], strict=True)],
+        "chance": [(0, 0), (1, 1)],
+        "threshold": [(alarms / curve.false_alarms[-1], recall)],
+    }
+    precise: dict[str, charts.Points] = {
+        "model": list(zip(curve.recall[drawn], curve.precision[drawn], strict=True)),
+        "chance": [(0, curve.precision[-1]), (1, curve.precision[-1])],
+        "threshold": [(recall, precision)],
+    }
+    return [
+        charts.chart("Recall (ROC)", "false alarms", roc, ".0%", ".0%"),
+        charts.chart("Precision", "recall", precise, ".0%", ".0%"),
+    ]

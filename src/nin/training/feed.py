@@ -41,7 +41,7 @@ class Feed:
 
     def _order(self, epoch: int) -> np.ndarray:
         """The epoch's images as full batches. The last one is filled from the start."""
-        rng, labels = np.random.default_rng([self.plan.seed, 1, epoch]), self.images.labels
+        rng, labels = np.random.default_rng([self.plan.seed, 1, epoch]), self.images.strata()
         order = rng.permutation(len(labels))
         if self.plan.recipe.balance:  # a class's share grows with the root of its size
             edges = np.cumsum(np.bincount(labels)[labels[order]] ** -0.5)

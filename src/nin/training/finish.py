@@ -14,12 +14,14 @@ from nin.data.dataset import Dataset, Images
 from nin.data.inspection import Inspection
 from nin.formats import MODEL_FILE
 from nin.formats.safetensors import save_model
-from nin.inference.evaluation import Evaluation, logits_of, score
+from nin.inference.evaluation import logits_of
+from nin.inference.scoring import Evaluation, score
 from nin.inference.seen import fingerprints, sketches_of, write_sketches
 from nin.inference.torch_engine import TorchEngine
 from nin.models.card import Card
 from nin.models.model import Model
 from nin.tasks.calibration import fit_temperature, unsmoothing_temperature
+from nin.tasks.thresholds import fit_thresholds
 from nin.training.plan import Plan
 from nin.training.run import REPORT, Row
 
@@ -44,12 +46,13 @@ def finish(
     facts = {"recipe": plan.recipe.name, "epochs": plan.epochs, "seed": plan.seed, "images": plan.images}
     if reading := msgspec.to_builtins(plan.reading.replace(first_release=False)):
         facts["reading"] = json.loads(json.dumps(reading))  # as it will come back from the file
-    calibrates = plan.recipe.calibrate and "val" in splits
+    can_calibrate = plan.recipe.calibrate and not plan.card.task.is_presence  # dividing its maps would change its order
+    calibrates = can_calibrate and "val" in splits
     model.card = model.card.replace(
         training=facts | {"dataset": dataset.name, "calibrated": calibrates, "nin": __version__}
     )
 
-    if plan.recipe.calibrate and not calibrates:
+    if can_calibrate and not calibrates:
         temperature = unsmoothing_temperature(plan.recipe.label_smoothing, len(model.card.classes))
         model.card = model.card.replace(temperature=temperature)
 
@@ -58,6 +61,9 @@ def finish(
         logits = np.concatenate(list(logits_of(TorchEngine(model, device), images)))
         if calibrates:
             model.card = model.card.replace(temperature=fit_temperature(logits, images.labels))
+        if (task := model.card.task).is_presence:
+            task = fit_thresholds(task, task.probabilities(logits), images.labels, plan.recipe.recall)
+            model.card = model.card.replace(task=task)
         evaluations.append(
             score([logits / model.card.temperature], images, "val", dataset, model.card.task, _copied(images, dataset))
         )
@@ -67,6 +73,8 @@ def finish(
         evaluations.append(score(answers, images, "test", dataset, model.card.task, _copied(images, dataset)))
     for evaluation in evaluations:
         log.info(evaluation.headline())
+        if findings := evaluation.findings():
+            log.info(f"  {findings}")
     if folder:
         from nin.report.page import write_report
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nin import layers
 from nin.data.dataset import Images
-from nin.models.backbone import Backbone
+from nin.models.backbone import Backbone, FrozenBackbone
 from nin.models.model import Model
 from nin.models.network import Network
 from nin.training.recipe import Init
@@ -17,6 +17,7 @@ from nin.training.recipe import Init
 _FIT_VALUES = 1 << 22  # at a time
 _STANDARDIZE_VALUES = 1 << 28  # in all; CIFAR has fewer
 _STEM_VALUES = 1 << 21
+_CELL_FIT_IMAGES = 32
 _PROBE_IMAGES = 512
 _LOGIT_GAP = 5.0
 
@@ -31,12 +32,16 @@ def initialize(model: Model, init: Init, images: Images, source: Model | None, d
     elif isinstance(backbone, Backbone):
         for buffer, values in zip(model.preprocess.buffers(), backbone.load_pretrained(), strict=True):
             buffer.copy_(values)
+        if isinstance(backbone, FrozenBackbone):
+            model.to(device)
+            backbone.fit(map(model.preprocess, _raw(images, _CELL_FIT_IMAGES * images.pixels(slice(1)).size, device)))
     else:
         fit_preprocessing(model.to(device), images, device)
         if isinstance(stem := getattr(model.network.body, "stem", None), layers.WhiteningStem):
             stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES, device)))))
         return
-    if source is None or source.card.classes != model.card.classes:
+    has_features_to_spoil = not model.card.architecture.taps and not model.card.task.is_presence
+    if has_features_to_spoil and (source is None or source.card.classes != model.card.classes):
         _fit_class_layer(model.to(device), images, device)
 
 
@@ -95,7 +100,7 @@ def start_weights(network: Network, init: Init) -> None:
             module.weight.uniform_(-scale, scale)
         elif module is network.class_layer:
             if module.bias is not None:  # well above zero, where a ReLU after it cannot die
-                module.bias.clamp_(min=1)
+                module.bias.clamp_(min=1 if network.architecture.head.kind != "odds" else 0)
         elif network.architecture.norm and isinstance(module, nn.Conv2d):  # pass on what comes in, add random filters
             nn.init.dirac_(module.weight[: module.in_channels])
             module.weight.mul_(module.out_channels**0.5 / module.weight.norm())

@@ -159,7 +159,7 @@ def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
     plan, device = feed.plan, feed.team.device
     if plan.steps < _STEPS_TO_LEARN:
         return
-    present, one_of_each = np.unique(feed.images.labels, return_index=True)
+    present, one_of_each = np.unique(feed.images.strata(), return_index=True)
     probe = feed.images.take(np.union1d(feed.order(0).ravel()[:_PROBE_IMAGES], one_of_each))
     logits = torch.cat([_logits(model.eval(), x, device, bf16) for x in probe.batches(batch_size(plan.card, device))])
     model.train()
@@ -169,7 +169,8 @@ def _check_it_looks(model: Model, feed: Feed, bf16: bool) -> None:
             "begun to learn.",
             f"Start a new run with more epochs, another --lr than {plan.lr:g}, or the default recipe.",
         )
-    if dead := [plan.card.classes[i] for i in present[Objective(plan).blank_classes(logits).cpu().numpy()[present]]]:
+    blank = np.flatnonzero(Objective(plan).blank_classes(logits).cpu().numpy())
+    if dead := [plan.card.classes[i] for i in np.intersect1d(blank, present)]:
         log.warning(
             f"The ReLU before the mean has died for {len(dead)} of {len(present)} classes, so their maps are blank: "
             f"{some(dead, 10)}. Try another --seed, or the default recipe."

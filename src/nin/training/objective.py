@@ -19,14 +19,21 @@ class Tally(NamedTuple):
 
 class Objective:
     def __init__(self, plan: Plan) -> None:
-        self.smoothing = plan.recipe.label_smoothing
+        self.smoothing, self.task = plan.recipe.label_smoothing, plan.card.task
 
     def loss(self, logits: Tensor, labels: Tensor, smoothed: bool = True) -> Tensor:
         """Summed over the images."""
-        return F.cross_entropy(logits, labels, label_smoothing=self.smoothing if smoothed else 0.0, reduction="sum")
+        smoothing = self.smoothing if smoothed else 0.0
+        if self.task.is_multi_label:
+            targets = labels * (1 - smoothing) + smoothing / 2
+            return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+        return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="sum")
 
     def tally(self, loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-        right = (logits.argmax(1) == labels).sum()
+        if self.task.is_multi_label:
+            right = ((logits > 0) == labels.bool()).all(1).sum()
+        else:
+            right = (logits.argmax(1) == labels).sum()
         return torch.stack([loss, right.float(), loss.new_full((), len(labels))])
 
     def is_blank(self, logits: Tensor) -> Tensor:
@@ -35,4 +42,6 @@ class Objective:
 
     def blank_classes(self, logits: Tensor) -> Tensor:
         """Those for which it is off in every image."""
+        if self.task.is_presence:  # it has no such ReLU
+            return logits.new_zeros(logits.shape[1], dtype=torch.bool)
         return (logits == 0).all(0)

@@ -2,16 +2,21 @@
 
 import math
 
+import numpy as np
+import torch
+
 from nin.data.augment_spec import Augmentation
 from nin.data.dataset import Dataset, working_size
 from nin.data.images.decode import Size
 from nin.data.named import NAMED_SETS
 from nin.data.reading import Reading
+from nin.devices import has_bf16
 from nin.models.card import Card
 from nin.models.spec import Architecture
 from nin.records import Record
 from nin.training.recipe import Recipe
 
+_PATCH = 14  # of the automatic backbone
 _FEWEST_STEPS = 40  # in an epoch, for a batch to be enlarged
 
 
@@ -52,10 +57,14 @@ class Plan(Record, frozen=True, kw_only=True):
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
-    def describe(self) -> dict[str, str]:
+    def describe(self, reason: str | None = None) -> dict[str, str]:
         spec = self.card.architecture
-        return {
-            "Network": f"{spec.name} on whole images at {spec.size[0]}x{spec.size[1]}, {spec.channels} channel(s)",
+        task = {"Task": self.card.task.describe(self.card.classes)} if self.card.task.is_presence else {}
+        network = f"{spec.name} on whole images at {spec.size[0]}x{spec.size[1]}, {spec.channels} channel(s)"
+        if spec.taps:
+            network += f", frozen, under an mlpconv on its layers {' and '.join(str(tap + 1) for tap in spec.taps)}"
+        return task | {
+            "Network": f"{network}, since {reason}" if reason else network,
             "Recipe": f"{self.recipe.name}: {self.epochs} epochs, batch {self.batch_size}, {self.recipe.optimizer} "
             f"at rate {self.lr:.3g}, seed {self.seed}",
             "Augmentation": self.augmentation.describe(),
@@ -63,9 +72,15 @@ class Plan(Record, frozen=True, kw_only=True):
         }
 
 
-def choose_size(typical: Size, spec: Architecture) -> Size:
+def choose_size(typical: Size, spec: Architecture, images: int, device: torch.device) -> Size:
     """The images' own shape, at no more pixels than the network is meant for."""
     meant = round(math.sqrt(spec.size[0] * spec.size[1]))
+    if spec.taps:  # a patch is coarse, so small things are enlarged, as far as the time allows
+        affordable = math.sqrt(_cell_budget(device) / images) * _PATCH
+        side = round(max(9 * _PATCH, min(1.5 * math.sqrt(typical[0] * typical[1]), meant, affordable)))
+        return whole_patches(working_size(typical, side, side, _PATCH))
+    if spec.for_detail:  # which enlarging would not add
+        return working_size(typical, 1, meant)
     if spec.backbone:  # its filters were learnt on large images, so small ones are enlarged
         return working_size(typical, 128, meant, 32)
     if spec.stem:
@@ -73,9 +88,23 @@ def choose_size(typical: Size, spec: Architecture) -> Size:
     return working_size(typical, meant if meant > 64 else 1, max(meant, 32), 4)
 
 
+def _cell_budget(device: torch.device) -> int:
+    """How many cells a frozen backbone computes in about two minutes, on two cores or on a GPU."""
+    if device.type != "cpu":
+        return 20_000_000
+    return 800_000 if has_bf16(device) else 350_000
+
+
+def whole_patches(size: Size) -> Size:
+    return max(1, round(size[0] / _PATCH)) * _PATCH, max(1, round(size[1] / _PATCH)) * _PATCH
+
+
 def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool | None, fine_tuning: bool) -> Recipe:
-    images, counts = len(dataset.splits["train"]), dataset.counts("train")
+    images, counts = len(dataset.splits["train"]), np.bincount(dataset.splits["train"].strata())
     seen, fewest, most = (5_000, 4, 20) if spec.backbone else (36_000, 20, 100)
+    seen = recipe.images_seen or seen
+    if recipe.images_seen:
+        fewest, most = 10, 100
     epochs = recipe.epochs or max(1, round(recipe.length * min(max(round(seen / images), fewest), most)))
     if spec.backbone:
         batch = 16 if images < 1_000 else 32 if images < 20_000 else 64
@@ -83,7 +112,7 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
         batch = 32 if images < 1_000 else 64 if images < 10_000 else 128 if images * epochs < 400_000 else 256
     while recipe.largest_batch and 2 * batch <= min(recipe.largest_batch, images / _FEWEST_STEPS):
         batch *= 2
-    batch = recipe.batch_size or min(batch, max(2, images))
+    batch = recipe.batch_size or min(recipe.usual_batch or batch, max(2, images))
 
     lr = recipe.lr
     if lr is None and recipe.optimizer == "muon":

@@ -33,7 +33,9 @@ class Recipe(Record, frozen=True, kw_only=True):
     init: Init = Init()
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     length: Annotated[float, Meta(gt=0, le=1000)] = 1.0  # times the epochs that are chosen from the data
+    images_seen: Annotated[int, Meta(ge=1)] | None = None  # the epochs that are chosen show this many, in 10 to 100
     batch_size: BatchSize | None = None
+    usual_batch: BatchSize | None = None  # as `batch_size`, but it shrinks to fit a smaller set
     largest_batch: BatchSize | None = None  # a batch chosen from the data doubles up to this, while epochs stay long
 
     optimizer: Literal["muon", "sgd", "adam"] = "sgd"  # Muon leaves biases and the class layer to one of the others
@@ -58,6 +60,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     val: Fraction | None = None
     holdout: Holdout = "stratified"
     calibrate: bool = True
+    recall: Annotated[float, Meta(gt=0, le=1)] | None = None  # of what is present, which the thresholds are set to find
     show_test: bool = False  # log test accuracy each epoch, for display only
 
     def __post_init__(self) -> None:

@@ -42,6 +42,39 @@ _FINETUNE = Recipe(
     settle_norm=True,
 )
 
+_DETAIL = _FAST.replace(
+    name="detail",
+    arch="nin-detail",
+    images_seen=50_000,
+    usual_batch=16,
+    label_smoothing=0.15,
+    augmentation=Augmentation(
+        alternate_flips=True,
+        upend=True,
+        shift=0.04,
+        whole_pixels=False,
+        fill="reflection",
+        zoom=0.15,
+        stretch=0.15,
+        rotate=4,
+        light=0.3,
+    ),
+)
+
+_FROZEN = Recipe(
+    name="frozen",
+    arch="nin-fast",
+    optimizer="adam",
+    lr=0.002,
+    images_seen=16_000,
+    usual_batch=16,
+    schedule=((0, 0.1), (0.1, 1), (1, 0)),
+    weight_decay=0.5,
+    label_smoothing=0.1,
+    augmentation=Augmentation(),
+    balance=None,
+)
+
 _KERAS = Recipe(
     name="keras",
     arch="nin",
@@ -80,7 +113,9 @@ _TABLE = (
     _FAST,
     _FAST.replace(name="quick", arch="nin-quick", length=0.2),
     _FAST.replace(name="best", arch="nin-best", epochs=200, largest_batch=1024),
+    _DETAIL,
     _FINETUNE,
+    _FROZEN,
     _KERAS,
     _KERAS.replace(name="keras-bn", arch="nin-bn"),
     _PAPER,

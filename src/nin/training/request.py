@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from nin.console import log
 from nin.data.dataset import Dataset, load, typical_size, with_kin
@@ -17,8 +18,10 @@ from nin.models.card import Card, Preprocessing
 from nin.models.model import Model
 from nin.models.network import check_size
 from nin.models.spec import Architecture
-from nin.models.table import adapted, find_architecture, on_backbone
-from nin.training.plan import Plan, choose_size, completed
+from nin.models.table import AUTO, adapted, can_find_things, find_architecture, for_task, on_backbone
+from nin.tasks.background import find_background
+from nin.tasks.task import Task
+from nin.training.plan import Plan, choose_size, completed, whole_patches
 from nin.training.recipe import Recipe
 from nin.training.recipes import RECIPES, find_recipe
 
@@ -35,6 +38,7 @@ class Request:
     size: Size | None
     flip: bool | None
     seed: int | None
+    background: str | bool | None = None  # False for none
 
     def __post_init__(self) -> None:
         networks = {"--arch": self.arch, "--init": self.source, "--backbone": self.backbone}
@@ -44,26 +48,42 @@ class Request:
             raise InputError(f"The seed must be a whole number from 0 up, not {self.seed!r}.")
         self._architecture(self._recipe(None, None), None)
 
-    def resolve(self, listing: Listing, earlier: Plan | None, held_before: np.ndarray | None) -> tuple[Plan, Dataset]:
+    @property
+    def leaves_the_network_open(self) -> bool:
+        return not (self.recipe or self.arch or self.backbone or self.source)
+
+    def looks_for_things(self, listing: Listing) -> bool:
+        """Whether the task will be what is present."""
+        return bool(listing.reading.multi_label) or find_background(listing.classes, self.background) is not None
+
+    def resolve(
+        self, listing: Listing, earlier: Plan | None, held_before: np.ndarray | None, device: torch.device
+    ) -> tuple[Plan, Dataset]:
         """What is left out, or given only by name, comes from the plan of a run that is being resumed."""
         if "train" not in listing.parts:
             raise InputError(f"The data has no training split, only {some(listing.parts)}. Pass the whole set.")
         recipe, source = self._recipe(listing.name, earlier), self.source
-        spec = self._architecture(recipe, earlier)
-        size = self._size(listing, spec, earlier)
+        spec = self._architecture(recipe, earlier, self.looks_for_things(listing))
+        size = self._size(listing, spec, earlier, device)
         check_size(adapted(spec, size, classes=max(2, len(listing.classes))))
         dataset = load(listing, size, spec.channels if source else None, earlier.card.tones if earlier else None)
-        classes = _classes(dataset, source)
+        classes, task = self._task(dataset, spec, earlier)
+        if recipe.recall and not task.is_presence:
+            raise InputError("--recall is about what is present. Name the class without it: --background CLASS.")
         dataset = with_kin(dataset.with_classes(classes))
         val = default_fraction(dataset) if recipe.val is None else recipe.val
         dataset = with_validation(dataset, val, recipe.holdout, held_before)
         if val and "val" not in dataset.splits and any(dataset.splits["train"].part.groups):
             log.warning("No group can be held out and leave its classes some images, so there is no validation.")
+        if recipe.recall and "val" not in dataset.splits:
+            raise InputError("--recall sets a threshold on the validation images, and there are none. Raise --val.")
         spec = adapted(spec, size, dataset.channels, len(classes), keep_strides=source is not None)
+        spec = for_task(spec, task)
         preprocessing: Preprocessing = "standardize" if spec.backbone else recipe.preprocessing
         card = Card(
             architecture=spec,
             classes=classes,
+            task=task,
             preprocessing=source.card.preprocessing if source else preprocessing,
             value_range=dataset.tones.value_range,
             dimmest=dataset.tones.dimmest,
@@ -80,37 +100,71 @@ class Request:
         )
         return plan, dataset
 
+    def _task(self, dataset: Dataset, spec: Architecture, earlier: Plan | None) -> tuple[tuple[str, ...], Task]:
+        classes = _classes(dataset, self.source)
+        if earlier and self.background is None and not dataset.is_multi_label and earlier.card.classes == classes:
+            return classes, earlier.card.task
+        asked = self.background
+        if asked is None and self.source and self.source.card.classes == classes and not dataset.is_multi_label:
+            return classes, self.source.card.task.replace(thresholds=())
+        if asked is None and not dataset.is_multi_label and not can_find_things(spec):
+            asked = False
+        background = find_background(classes, asked)
+        if not dataset.is_multi_label:
+            return classes, Task() if background is None else Task(kind="background", background=background)
+        if background is not None and len(classes) > 1:
+            labels = dataset.splits["train"].labels
+            is_alone = (labels[labels[:, dataset.classes.index(classes[background])]].sum(1) == 1).all()
+            if asked or is_alone:
+                log.info(f"The label {classes[background]} is taken to mean that nothing is present.")
+                classes = classes[:background] + classes[background + 1 :]
+        return classes, Task(kind="labels")
+
     def _recipe(self, dataset: str | None, earlier: Plan | None) -> Recipe:
-        pretrained = self.backbone or (self.source and self.source.card.architecture.backbone)
-        recipe = find_recipe(self.recipe or ("finetune" if pretrained else "fast"), dataset)
+        recipe = find_recipe(self.recipe or self._usual_recipe(), dataset)
         if earlier and (self.recipe is None or (self.recipe in list(RECIPES) and recipe.name == earlier.recipe.name)):
             recipe = earlier.recipe
         return recipe.replace(**{name: value for name, value in self.changes.items() if value is not None}).checked()
 
-    def _architecture(self, recipe: Recipe, earlier: Plan | None) -> Architecture:
+    def _usual_recipe(self) -> str:
+        spec = on_backbone(self.backbone) if self.backbone else self.source.card.architecture if self.source else None
+        if spec and spec.backbone:
+            return "frozen" if spec.taps else "finetune"
+        if spec is None and self.arch:
+            spec = find_architecture(self.arch)
+        return "detail" if spec and spec.for_detail else "fast"
+
+    def _architecture(self, recipe: Recipe, earlier: Plan | None, for_detail: bool = False) -> Architecture:
         if self.source:
             return self.source.card.architecture
         name = self.backbone or self.arch
-        if earlier and name in (None, earlier.card.architecture.name):
+        if earlier and (
+            name in (None, earlier.card.architecture.name) or (name == AUTO and earlier.card.architecture.taps)
+        ):
             return earlier.card.architecture
-        return on_backbone(self.backbone) if self.backbone else find_architecture(name or recipe.arch)
+        return on_backbone(self.backbone, for_detail) if self.backbone else find_architecture(name or recipe.arch)
 
-    def _size(self, listing: Listing, spec: Architecture, earlier: Plan | None) -> Size:
-        tied = self.source and (not spec.has_maps or self.source.card.preprocessing == "gcn-zca")
+    def _size(self, listing: Listing, spec: Architecture, earlier: Plan | None, device: torch.device) -> Size:
+        tied = self.source and (not spec.has_maps or spec.taps or self.source.card.preprocessing == "gcn-zca")
         if tied and self.size not in (None, spec.size):
             raise InputError(f"The --init model works only at {spec.size[0]}x{spec.size[1]}. Leave --size out.")
+        if self.size and spec.taps:  # a transformer takes whole patches
+            return whole_patches(self.size)
         if self.size:
             return self.size
         if earlier:
             return earlier.card.architecture.size
-        return spec.size if self.source else choose_size(typical_size(listing), spec)
+        if self.source:
+            return spec.size
+        images = len(listing.parts["train"].labels)
+        return choose_size(typical_size(listing), spec, images, device)
 
 
 def _classes(dataset: Dataset, source: Model | None) -> tuple[str, ...]:
     """Those that have training images, or all of a named set's. A fine-tuned model keeps its own order if it can."""
     counts = dataset.counts("train") if "train" in dataset.splits else np.zeros(len(dataset.classes))
     present = tuple(name for name, count in zip(dataset.classes, counts, strict=True) if count)
-    if len(present) < 2:
+    if len(present) < (1 if dataset.is_multi_label else 2):
         raise InputError(
             f"Training needs readable images of two or more classes; found {some(present) or 'none'}. "
             "Pass the folder that holds the class folders."

@@ -27,6 +27,8 @@ from nin.inference.seen import sketches_of
 from nin.inference.torch_engine import TorchEngine
 from nin.models.model import Model
 from nin.models.spec import Architecture, parse_size
+from nin.training.cells import Job, on_cells
+from nin.training.choice import Choice, choose_network
 from nin.training.distributed import Team, joined
 from nin.training.finish import finish
 from nin.training.initialize import initialize
@@ -58,11 +60,13 @@ def train(
     init: PathLike | None = None,
     backbone: str | None = None,
     resume: bool = False,
+    background: str | bool | None = None,
+    recall: float | None = None,
     groups: str | None = None,
     label_pattern: str | None = None,
     group_pattern: str | None = None,
     exclude: str | Iterable[str] | None = None,
-    single_label: bool = False,
+    multi_label: bool | None = None,
 ) -> Classifier:
     """Train a classifier. The arguments are those of `nin train`; whatever is left out is chosen from the data.
 
@@ -78,24 +82,26 @@ def train(
         label_pattern=label_pattern,
         group_pattern=group_pattern,
         exclude=exclude,
-        single_label=single_label,
+        multi_label=multi_label,
     )
     request = Request(
         recipe=recipe,
-        changes={"epochs": epochs, "val": val, "batch_size": batch_size, "lr": lr},
+        changes={"epochs": epochs, "val": val, "batch_size": batch_size, "lr": lr, "recall": recall},
         arch=arch,
         backbone=backbone,
         source=load_model(locate(init)) if init else None,
         size=None if size is None else parse_size(size),
         flip=flip,
         seed=seed,
+        background=background,
     )
     run = Run(None if out is None else Path(out).expanduser())
     with joined(device) as team, _explained(run), closing(run):
         finished = team.from_leader(lambda: run.claim(resume))
         earlier = team.from_leader(run.earlier_plan)
         listing = open_source(data, reading.over(earlier.reading) if earlier else reading)
-        plan, dataset = request.resolve(listing, earlier, team.from_leader(run.held_out))
+        request, reason = Choice(request) if earlier else choose_network(request, listing, team)
+        plan, dataset = request.resolve(listing, earlier, team.from_leader(run.held_out), team.device)
         if earlier:
             run.check_same(earlier, plan)
         if finished:
@@ -103,28 +109,38 @@ def train(
             return classifier.load(str(run.folder), str(team.device))
         if plan.batch_size < 2 * team.size:
             raise InputError(f"{team.size} processes need a --batch-size of at least {2 * team.size}.")
-        return _carry_out(plan, dataset, request.source, team, run)
+        return _carry_out(plan, dataset, request.source, team, run, reason)
 
 
-def _carry_out(plan: Plan, dataset: Dataset, source: Model | None, team: Team, run: Run) -> Classifier:
+def _carry_out(
+    plan: Plan, dataset: Dataset, source: Model | None, team: Team, run: Run, reason: str | None
+) -> Classifier:
     inspection = inspect_dataset(dataset)
     start = team.from_leader(run.restore)
     bf16 = trains_in_bf16(plan, team.device, start)
     processes = f" x {team.size}" if team.size > 1 else ""
     hardware = f"{team.device}{processes}, {'bfloat16' if bf16 else 'float32'}"
-    _introduce(inspection, plan.describe() | {"Device": hardware})
+    _introduce(inspection, plan.describe(reason) | {"Device": hardware})
     with computing_on(team.device, bf16):
         torch.manual_seed(plan.seed)
         model = Model.create(plan.card)
+        is_frozen = bool(plan.card.architecture.taps)
+        if is_frozen or not start:  # a frozen backbone is in no checkpoint
+            initialize(model, plan.recipe.init, dataset.splits["train"], source, team.device)
         if start:
             log.info(f"Resuming from step {start.step:,} of {plan.steps:,}.")
         else:
-            initialize(model, plan.recipe.init, dataset.splits["train"], source, team.device)
             held_out = dataset.splits["val"].fact("key") if "val" in dataset.splits else np.empty(0, np.uint64)
             team.from_leader(lambda: run.begin(plan, held_out))
-        history = fit(model, plan, dataset, team, run if team.leads else Run(None), start, bf16)
+        job = Job(model, plan, dataset)
+        if is_frozen:
+            job = on_cells(job, team.device, bf16)
+        history = fit(*job, team, run if team.leads else Run(None), start, bf16)
         model.network.zero_grad()
-        made = plan.describe() | {"Device": hardware, "Software": f"nin {__version__}, PyTorch {torch.__version__}"}
+        made = plan.describe(reason) | {
+            "Device": hardware,
+            "Software": f"nin {__version__}, PyTorch {torch.__version__}",
+        }
         model.card, model.seen = team.from_leader(
             lambda: finish(model, plan, dataset, inspection, history, made, source, run.folder, team.device)
         )

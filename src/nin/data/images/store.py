@@ -256,14 +256,14 @@ def store_stacks(stacks: Sequence[Stack], size: Size, tones: Tones) -> Store:
                 else:
                     yield from (decode(image, size, channels=channels).pixels[None] for image in pixels)
 
-    pixels = _gathered(chunks(), shape)
+    pixels = gathered(chunks(), shape)
     facts = np.zeros(count, FACTS)
     facts["key"] = facts["look"] = np.concatenate(keys)
     facts["size"], facts["levels"], facts["colour"] = sizes, np.nan, channels > 1
     return Store(pixels, facts, {})
 
 
-def _gathered(chunks: Iterator[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+def gathered(chunks: Iterator[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     if math.prod(shape) <= MEMORY_BYTES:
         pixels, filled = np.empty(shape, np.uint8), 0
         for chunk in chunks:

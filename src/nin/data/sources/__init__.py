@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def open_source(data: Any, reading: Reading = _AS_IT_COMES, classes: Collection[
     if isinstance(data, Listing):
         return data
     if not isinstance(data, (str, os.PathLike)):
-        return _without_options(read_arrays(data), reading.replace(exclude=()))
+        return replace(_without_options(read_arrays(data, bool(reading.multi_label)), reading), reading=reading)
     path = Path(data).expanduser()
     if not path.exists() and data in NAMED_SETS:
         from nin.data.download import download
@@ -64,7 +65,7 @@ def _read_path(path: Path, reading: Reading, classes: Collection[str]) -> Listin
     if name.endswith(_TAR_SUFFIXES):
         return _read_path(unpacked_tar(path), reading, classes)
     if name.endswith(".npz"):
-        return _without_options(read_npz(path), reading)
+        return _without_options(read_npz(path, bool(reading.multi_label)), reading)
     if name.endswith(".parquet"):
         return read_parquet({(path.parent.name, path.name): disk_file(str(path))}, reading)
     if name.endswith(TABLE_SUFFIXES):
@@ -75,7 +76,7 @@ def _read_path(path: Path, reading: Reading, classes: Collection[str]) -> Listin
 def _without_options(listing: Listing, reading: Reading) -> Listing:
     if reading.groups == NO_GROUPS:
         reading = reading.replace(groups=None)
-    if given := list(reading.replace(exclude=()).arguments()):
+    if given := list(reading.replace(exclude=(), multi_label=None).arguments()):
         raise InputError(f"This data is arrays with their labels, so it has no columns or paths for {given[0]}.")
     return listing
 
@@ -138,6 +139,8 @@ def _read_tree(whole: Tree, origin: Path, reading: Reading, classes: Collection[
 
 
 def _read_packed(read: Callable[[], Listing], reading: Reading) -> Listing:
+    if reading.multi_label:
+        raise InputError("The images of this set have one label each. Leave --multi-label out.")
     return _without_options(read(), reading)
 
 

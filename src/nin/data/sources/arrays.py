@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 from natsort import natsorted
 
-from nin.data.listing import SPLITS, Listing, Part, Stack, chunk_rows
+from nin.data.listing import SPLITS, Listing, Part, Stack, as_flags, chunk_rows
 from nin.data.named import NAMED_SETS, recognise
 from nin.data.sources.tree import check_unpacked
 from nin.data.sources.words import split_named
@@ -20,7 +20,7 @@ MAX_IMAGE_BYTES = 1 << 30
 _ROLES = {"x": 0, "images": 0, "y": 1, "labels": 1}
 
 
-def read_arrays(data: Any) -> Listing:
+def read_arrays(data: Any, multi_label: bool = False) -> Listing:
     """`(x, y)`, Keras's `((x, y), (x_test, y_test))`, or a mapping with the keys of an `.npz` file."""
     if isinstance(data, Mapping):
         pairs = {split: (data[x], data[y]) for split, (x, y) in _paired(list(data), "The mapping").items()}
@@ -30,6 +30,8 @@ def read_arrays(data: Any) -> Listing:
         pairs = {"train": data[0], "test": data[1]}
     else:
         pairs = {"train": (data[0], data[1])}
+    if multi_label:
+        return _with_several_labels({split: (Stack.of(_array(x)), y) for split, (x, y) in pairs.items()})
     return from_stacks({split: (Stack.of(_array(x)), _label_array(y)) for split, (x, y) in pairs.items()})
 
 
@@ -42,6 +44,10 @@ def _array(value: Any) -> np.ndarray:
 
 def _label_array(labels: Any) -> np.ndarray:
     """Among names, NumPy would turn a missing label into the name "None" or "nan"."""
+    if isinstance(labels, list) and any(
+        isinstance(row, (list, tuple, set)) and len(row) != len(labels[0]) for row in labels
+    ):
+        raise InputError("The labels are lists of different lengths. For several on an image, pass multi_label=True.")
     array = _array(labels)
     if array.dtype.kind == "O" or (array.dtype.kind == "U" and array is not labels):
         for i, label in enumerate(np.asarray(labels, object).ravel()):
@@ -50,7 +56,7 @@ def _label_array(labels: Any) -> np.ndarray:
     return array
 
 
-def read_npz(path: Path) -> Listing:
+def read_npz(path: Path, multi_label: bool = False) -> Listing:
     with _archive(path) as archive:
         check_unpacked(path, sum(member.file_size for member in archive.infolist()))
         pairs = _paired([name.removesuffix(".npy") for name in archive.namelist()], path)
@@ -58,7 +64,37 @@ def read_npz(path: Path) -> Listing:
     for images, labels in stacks.values():
         if labels.shape[0] != images.shape[0] or math.prod(labels.shape) * labels.dtype.itemsize > MAX_IMAGE_BYTES:
             raise InputError(f"{path} has images of shape {images.shape} but labels of shape {labels.shape}.")
-    return from_stacks({split: (x, np.concatenate(list(y.chunks()))) for split, (x, y) in stacks.items()})
+    labelled = {split: (x, np.concatenate(list(y.chunks()))) for split, (x, y) in stacks.items()}
+    return _with_several_labels(labelled) if multi_label else from_stacks(labelled)
+
+
+def _with_several_labels(pairs: Mapping[str, tuple[Stack, Any]]) -> Listing:
+    """Labels are rows of 0 and 1, with a column for each label, or for each image a list of names or numbers."""
+    lists, columns = {}, set[Any]()
+    for split, (images, labels) in pairs.items():
+        if len(labels) != images.shape[0]:
+            raise InputError(f"{images.shape[0]:,} images need a row of labels each, but there are {len(labels):,}.")
+        if (flags := _as_matrix(labels)) is not None:
+            names = np.array(getattr(labels, "columns", range(flags.shape[1])))
+            lists[split], columns = [names[row].tolist() for row in flags], columns | set(names.tolist())
+        else:
+            rows = ([row] if np.isscalar(row) or row is None else list(row) for row in labels)
+            lists[split] = [_label_array(row).tolist() for row in rows]
+    values = natsorted(columns | {value for rows in lists.values() for row in rows for value in row})
+    number = {value: i for i, value in enumerate(values)}
+    parts = {}
+    for split in (split for split in SPLITS if split in pairs):
+        flags = as_flags([[number[value] for value in row] for row in lists[split]], len(values))
+        parts[split] = Part(flags, stacks=[_channels_last(pairs[split][0])])
+    return Listing(tuple(map(str, values)), parts, numbered=all(isinstance(value, int) for value in values))
+
+
+def _as_matrix(labels: Any) -> np.ndarray | None:
+    if isinstance(labels, (list, tuple)) and len({np.shape(row) for row in labels}) > 1:
+        return None
+    array = _array(labels)
+    is_matrix = array.ndim == 2 and array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()
+    return array.astype(bool) if is_matrix else None
 
 
 def _paired(keys: list[str], origin: object) -> dict[str, tuple[str, str]]:
@@ -153,7 +189,8 @@ def _labels(y: np.ndarray, count: int) -> np.ndarray:
     elif y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(1)
     if y.shape != (count,):
-        raise InputError(f"{count:,} images need one label each, but the labels have shape {y.shape}.")
+        several = " For several labels on an image, add --multi-label." if y.shape[:1] == (count,) else ""
+        raise InputError(f"{count:,} images need one label each, but the labels have shape {y.shape}.{several}")
     if y.dtype.kind != "f":
         return y if y.dtype.kind in "iu" else y.astype(str)
     if not np.isfinite(y).all() or (y != y.round()).any():

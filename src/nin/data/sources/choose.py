@@ -58,7 +58,7 @@ def choose(evidence: Evidence) -> Listing:
         if place not in labels
     ]
     missing = {row.path: row for table in evidence.tables for row in table.missing}
-    listing = Listing.of(samples, [*missing.values(), *skipped])
+    listing = Listing.of(samples, [*missing.values(), *skipped], bool(evidence.reading.multi_label))
     listing.notes = [f"Labels: from {chosen.source}", *_accounts(evidence.tables, chosen)]
     if grouping.groups:
         listing.notes.append(f"Groups: {len(set(grouping.groups.values())):,}, from {grouping.source}")
@@ -86,7 +86,7 @@ def _labels(evidence: Evidence) -> Proposal:
     if reading.label_pattern:
         return names.propose_pattern(evidence.pictures, reading.label_pattern)
     labelled = [table for table in evidence.tables if table.labels]
-    asked = evidence.table_is_data or reading.labels
+    asked = evidence.table_is_data or reading.labels or reading.multi_label
     overlaps = any(place in folders.labels for table in labelled for place in table.labels)
     if evidence.has_class_folders and not (asked and overlaps):
         return _folders_with_tables(evidence)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
+from nin.data import tags
 from nin.data.reading import NO_GROUPS, Reading
 from nin.data.sources import words
 from nin.data.sources.table_file import key
@@ -43,6 +44,7 @@ _ABOUT_THE_PICTURE = frozenset(
 _BLANK = frozenset({"", "n/a", "#n/a", "nan", "null", "<na>"})
 _TICKS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,](\d+))?(?:e[-+]?\d+)?")
+_SEVERAL = Way("If an image may have several labels, or none", ["--multi-label"])
 _NO_RANK = len(_GROUP_WORDS) + 1
 _FEWEST_IDS = 8  # an unknown id with fewer values is a kind of thing, such as a camera, and not one thing
 
@@ -132,8 +134,8 @@ def assign_roles(columns: list[Column], setting: Setting) -> Roles:
         label = _unusual_label(rest, identities, len(columns), setting, roles)
     if label:
         roles.label_column, roles.uses[label.heading] = label.heading, "labels"
-        roles.labels = _labels(label)
-        if not reading.single_label and not reading.first_release and _holds_lists(label):
+        roles.labels = _tags(label) if reading.multi_label else _labels(label)
+        if reading.multi_label is None and not reading.first_release and _holds_lists(label):
             roles.labels, roles.candidates, roles.doubt = (), [label], _several_labels(label, setting)
 
     if not reading.groups and not reading.group_pattern:
@@ -184,7 +186,7 @@ def _unusual_label(
     unknown = [column for column in rest if column.values and not column.is_about_the_picture]
     if not setting.has_headings and len(unknown) > 1:  # bare numbers beside a path are a box or a size
         unknown = [column for column in unknown if not column.is_numeric]
-    likely = [column for column in unknown if column.could_be_classes]
+    likely = [c for c in unknown if c.could_be_classes or (setting.reading.multi_label and not c.has_fractions)]
     likely.sort(key=lambda column: (not column.sounds_like_labels, column.is_flag, column.is_numeric))
     if len(likely) == 1 and (len(unknown) == 1 or likely[0].sounds_like_labels):
         return likely[0]
@@ -209,6 +211,10 @@ def _take_one_hot(flags: list[Column], setting: Setting, roles: Roles) -> None:
                 raise InputError(f"{column.heading} is {cell!r} in row {number} of {setting.name}. It must be 0 or 1.")
     rows = zip(*(column.cells for column in flags), strict=True)
     ticked = [[column.heading for column, cell in zip(flags, row, strict=True) if _tick(cell)] for row in rows]
+    if setting.reading.multi_label:
+        roles.labels = list(map(tags.joined, ticked))
+        roles.uses |= {column.heading: "labels, a column each" for column in flags}
+        return
     counts = Counter(map(len, ticked))
     if counts[1] >= 0.9 * len(ticked) and max(counts) == 1:
         roles.labels = [names[0] if names else "" for names in ticked]
@@ -217,9 +223,9 @@ def _take_one_hot(flags: list[Column], setting: Setting, roles: Roles) -> None:
     odd = next(i for i, names in enumerate(ticked) if len(names) == (max(counts) if max(counts) > 1 else 0))
     roles.candidates = flags
     roles.doubt = LayoutError(
-        f"The columns {some(column.heading for column in flags)} of {setting.name} are multi-label: row "
-        f"{setting.numbers[odd]} ticks {len(ticked[odd])} of them, and nin gives an image one label.",
-        [Way(f"To learn {flags[0].heading} alone", ["--labels", flags[0].heading])],
+        f"The columns {some(column.heading for column in flags)} of {setting.name} are not one-hot: row "
+        f"{setting.numbers[odd]} ticks {len(ticked[odd])} of them.",
+        [_SEVERAL, Way(f"To learn {flags[0].heading} alone", ["--labels", flags[0].heading])],
     )
 
 
@@ -232,15 +238,25 @@ def _labels(column: Column) -> list[str]:
     if not any(len(value) == 1 and not value.isalnum() for value in others):
         blank |= {"-", "?"}
     tidy = {value: " ".join(value.split()) for value in column.values - blank}
+    if all(value.startswith("[") and value.endswith("]") for value in tidy):  # lists of one
+        tidy = {value: "|".join(names) for value, names in tags.split_cells(tidy).items()}
     return [tidy.get(cell, "") for cell in column.cells]
+
+
+def _tags(column: Column) -> list[str]:
+    """A blank cell says that nothing is present."""
+    lists = tags.split_cells(column.values)
+    return [tags.joined(lists.get(cell, ())) for cell in column.cells]
 
 
 def _holds_lists(column: Column) -> bool:
     """`clear forest` and `haze water`, but not `great dane` and `golden retriever`."""
     separator = next((mark for mark in "|;," if any(mark in value for value in column.values)), None)
-    lists = [{item.strip(" []'\"") for item in value.split(separator)} for value in column.values]
+    lists = [set(names) for names in tags.split_cells(column.values).values() if names]
     if column.has_fractions or all(len(items) == 1 for items in lists):
         return False
+    if all(value.startswith("[") for value in column.values):
+        return True
     alone = set().union(*(items for items in lists if len(items) == 1))
     if any(len(items) > 1 and items <= alone for items in lists) and separator:
         return True
@@ -254,9 +270,8 @@ def _holds_lists(column: Column) -> bool:
 def _several_labels(column: Column, setting: Setting) -> LayoutError:
     example = max(sorted(column.values), key=lambda value: len(re.split("[|;, ]", value)))
     return LayoutError(
-        f"The column {column.heading} of {setting.name} seems multi-label, as in {example!r}, and nin gives an image "
-        "one label.",
-        [Way("If each whole cell is one class", ["--labels", column.heading, "--single-label"])],
+        f"The column {column.heading} of {setting.name} seems to hold lists of labels, such as {example!r}.",
+        [_SEVERAL, Way("If each whole cell is one class", ["--single-label"])],
     )
 
 

@@ -97,7 +97,7 @@ def read_parquet(files: Tree, reading: Reading) -> Listing:
         samples.append(Sample(image, roles.labels[i], split, _at(roles.groups, i), _at(roles.folds, i)))
     if not samples:
         raise InputError(f"No row of {name} has a label.")
-    listing = Listing.of(samples, skipped)
+    listing = Listing.of(samples, skipped, bool(reading.multi_label))
     uses = {image_column: "images"} | {column.heading: roles.uses.get(column.heading, "") for column in columns}
     listing.notes = [f"Parquet: {account(uses)}"]
     return listing
@@ -136,17 +136,36 @@ def _image_column(schema: Any, file: File) -> str:
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    inner = {heading: _element(feature) for heading, feature in features.items()}
     return {
         heading: feature.get("names", [])
-        for heading, feature in features.items()
+        for heading, feature in inner.items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
     }
+
+
+def _element(feature: Any) -> Any:
+    """What a list holds, or else the feature itself."""
+    if isinstance(feature, list) and feature:
+        return feature[0]
+    return feature.get("feature", feature) if isinstance(feature, dict) else feature
+
+
+def _named(value: Any, names: list[str], where: str) -> Any:
+    if isinstance(value, list):
+        return [_named(item, names, where) for item in value]
+    if value in (None, -1):
+        return None
+    if value not in range(len(names)):
+        raise InputError(f"{where} has the label {value!r}, beyond its {len(names)} classes.")
+    return names[value]
 
 
 def _plain_columns(table: Any, class_names: dict[str, list[str]], file: File) -> Iterator[tuple[str, list[str]]]:
     """The columns of text and numbers, with class numbers as names. Others, such as embeddings, stay unread."""
     for field in table.schema_arrow:
-        is_bulky = re.search("struct|binary|list", str(field.type)) and field.name not in ("label", "labels")
+        is_list_of_labels = field.name in (*class_names, "label", "labels") or "string" in str(field.type)
+        is_bulky = re.search("struct|binary", str(field.type)) or ("list" in str(field.type) and not is_list_of_labels)
         if field.name in _image_columns(table.schema_arrow):
             continue
         if is_bulky:
@@ -154,12 +173,7 @@ def _plain_columns(table: Any, class_names: dict[str, list[str]], file: File) ->
             continue
         values = table.read([field.name]).column(0).to_pylist()
         if names := class_names.get(field.name):
-            for i, value in enumerate(values):
-                if value not in (None, -1) and value not in range(len(names)):
-                    raise InputError(
-                        f"Row {i} of {file.name} has the label {value!r}, beyond its {len(names)} classes."
-                    )
-            values = [None if value in (None, -1) else names[value] for value in values]
+            values = [_named(value, names, f"Row {i} of {file.name}") for i, value in enumerate(values)]
         yield field.name, list(map(as_cell, values))
 
 

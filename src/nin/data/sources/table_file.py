@@ -207,5 +207,5 @@ def _json_rows(name: str, lines: list[str], strict: bool) -> Iterator[Row]:
 
 def as_cell(value: Any) -> str:
     if isinstance(value, list):
-        return "|".join(map(str, value))
+        return f"[{'|'.join(map(str, value))}]"
     return "" if value is None else str(value).strip()

@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
+from nin.data import tags
 from nin.data.listing import File, Skipped
 from nin.data.reading import Reading
 from nin.data.sources import words
@@ -138,9 +140,11 @@ def _proposal(
     roles = assign_roles(columns, setting)
     if clash := _clash(table.name, numbers, places, roles.splits, roles.groups):
         raise InputError(clash)
-    if clash := _clash(table.name, numbers, places, roles.labels):  # it may list the objects in each picture
+    if reading.multi_label and roles.labels:
+        roles.labels = _gathered(places, roles.labels)
+    elif clash := _clash(table.name, numbers, places, roles.labels):  # it may list the objects in each picture
         roles.candidates = [Column(roles.label_column or "", roles.labels)]
-        roles.labels, roles.doubt = (), LayoutError(clash)
+        roles.labels, roles.doubt = (), LayoutError(clash, [Way("If it has both", ["--multi-label"])])
     _check_spellings(table.name, numbers, roles.labels)
 
     def by_place(cells: Sequence[str]) -> dict[Place, str]:
@@ -207,6 +211,14 @@ def _numbered_splits(column: Column, place: Place) -> Column:
     return Column(f"{column.heading} ({told})", [meaning.get(cell, cell) for cell in column.cells])
 
 
+def _gathered(places: list[Place], labels: Sequence[str]) -> list[str]:
+    """An image may have a row for each of its labels."""
+    found: dict[Place, list[str]] = defaultdict(list)
+    for place, label in zip(places, labels, strict=True):
+        found[place] += tags.parted(label)
+    return [tags.joined(found[place]) for place in places]
+
+
 def _clash(name: str, numbers: list[int], places: list[Place], *columns: Sequence[str]) -> str | None:
     first_row: dict[Place, int] = {}
     for i, place in enumerate(places):
@@ -223,7 +235,8 @@ def _check_spellings(name: str, numbers: list[int], labels: Sequence[str]) -> No
     """`Cat` beside `cat`, or `1.0` beside `1`, is likelier a slip than two classes. Single letters are let be."""
     first_row: dict[str, int] = {}
     for number, label in zip(numbers, labels, strict=False):
-        first_row.setdefault(label, number)
+        for tag in tags.parted(label):
+            first_row.setdefault(tag, number)
     seen: dict[str, tuple[int, str]] = {}
     for label, number in first_row.items():
         label = unicodedata.normalize("NFC", label)
