@@ -17,7 +17,12 @@ def test_examples_and_links(page, run, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     monkeypatch.chdir(tmp_path)
-    for folder, names in (("photos", ("blue", "green")), ("other-photos", ("a", "b")), ("new", ("c",))):
+    for folder, names in (
+        ("photos", ("blue", "green")),
+        ("other-photos", ("a", "b")),
+        ("new", ("c",)),
+        ("parts", ("good", "pit")),
+    ):
         write_blobs(tmp_path / folder, 16, names)
     for name in ("photo.jpg", "large.jpg"):
         save(tmp_path / name, blobs(1, (48, 80))[0][0])

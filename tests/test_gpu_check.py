@@ -52,6 +52,7 @@ def clock(tmp_path, monkeypatch):
     monkeypatch.setattr(check, "_IMAGES", 4)
     with on_the_card():
         yield clock
+        monkeypatch.undo()  # a test's own patches lie over those of `on_the_card`, so they must come off first
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import signal
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import COLOURS, SMALL, blobs, cli, noise, probabilities, save, write_files
+import torch
+from helpers import COLOURS, SMALL, blobs, cli, noise, probabilities, save, untrained, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import logsumexp
@@ -15,11 +16,15 @@ from test_resume import assert_identical, at_step
 from test_tables import write_parquet
 
 import nin
+from nin.data.dataset import load
+from nin.data.sources import open_source
 from nin.models import table
+from nin.models.spec import Architecture, Block
 from nin.tasks.metrics import Curve
 from nin.tasks.task import Task
 from nin.tasks.thresholds import fit_thresholds
 from nin.training import choice
+from nin.training.aim import aimed_grid
 
 NAMES = list(COLOURS)
 
@@ -234,3 +239,14 @@ def test_faults_are_mirrored_unless_the_mirror_image_is_the_fault(monkeypatch, c
         x[1::2, 4:12, 10:12] = x[1::2, 10:12, 4:12] = 250
     nin.train(x, ["wrong", "ok"] * 48, epochs=9, val=0.25)
     assert ("no mirror" if handed else "mirror both ways") in capsys.readouterr().err
+
+
+def test_the_grid_moves_to_where_the_cells_really_look():
+    block = Block(window=9, stride=8, widths=("classes",), linear_output=True)
+    model = untrained(Architecture(name="skewed", blocks=(block,), channels=1, classes=2)).module
+    with torch.no_grad():
+        model.network.class_layer.weight.zero_()[:, :, 4 + 3, 4 - 2] = 1
+    x = np.full((8, 32, 32), 100, np.uint8)
+    x[:, 16 + 3, 8 - 2] = 255
+    images = load(open_source((x, np.arange(8) % 2)), (32, 32)).splits["train"]
+    assert (model.card.grid.offset, aimed_grid(model, images, torch.device("cpu")).offset) == ((0.5, 0.5), (3.5, -1.5))

@@ -187,7 +187,7 @@ def test_a_backbone_model_is_an_ordinary_model(tmp_path, monkeypatch):
     trained = nin.train(x, y, backbone="test_resnet.r160_in1k", size=64, epochs=1, out=tmp_path)
     loaded = nin.load(tmp_path)
     assert asked.count(True) == 1 and (probabilities(loaded, x) == probabilities(trained, x)).all()
-    assert loaded.predict(x[0])[0].maps.shape == (3, 3, 3) and loaded.card.grid.stride == 32
+    assert loaded.predict(x[0])[0].maps.shape == (3, 2, 2) and loaded.card.grid.stride == 32
 
 
 def test_a_recipe_from_toml(tmp_path, photos, small_toml):
@@ -295,7 +295,8 @@ def test_quick_is_a_fifth_of_the_default_length(tmp_path):
 
 @pytest.mark.parametrize(("images", "batch"), [(50_000, 1024), (30_000, 512), (2_000, 64), (300, 32)])
 def test_best_enlarges_its_batch_only_where_epochs_stay_long(images, batch):
-    dataset = mock.Mock(splits={"train": range(images)}, counts=lambda _: np.array([images // 2] * 2))
+    split = mock.MagicMock(__len__=lambda _: images, strata=lambda: np.arange(images) % 2)
+    dataset = mock.Mock(splits={"train": split})
     dataset.name = "cifar10"
     recipe = completed(RECIPES["best"], ARCHITECTURES["nin-best"], dataset, None, False)
     assert (recipe.batch_size, recipe.epochs) == (batch, 200)

@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nin import kernels
@@ -29,16 +28,14 @@ def _timm(name: str) -> ModuleType:
 class Backbone(nn.Module):
     """The convolutional part of a timm network. It is built untrained, so that loading a model downloads nothing."""
 
-    def __init__(self, name: str, in_channels: int, reaches_edges: bool = False, **settings: Any) -> None:
+    def __init__(self, name: str, in_channels: int, **settings: Any) -> None:
         super().__init__()
-        self.name, self.in_channels, self.reaches_edges = name, in_channels, reaches_edges
+        self.name, self.in_channels = name, in_channels
         self.settings = {"in_chans": in_channels, "num_classes": 0} | settings
         self.net = _timm(name).create_model(name, **self.settings)
         kernels.adopt(self.net)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.reaches_edges:  # a padded stride puts cells at pixels 0, 32, 64 and so on, and none at the last
-            x = F.pad(x, (0, 1, 0, 1), "replicate")
         return self.net.forward_features(x)
 
     def output_shape(self, channels: int, size: tuple[int, int]) -> tuple[int, tuple[int, int]]:

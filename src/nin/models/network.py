@@ -109,7 +109,7 @@ def _body(spec: Architecture) -> tuple[OrderedDict[str, nn.Module], int, tuple[i
         if spec.taps:
             backbone: Backbone = FrozenBackbone(spec.backbone, channels, size, spec.taps)
         else:
-            backbone = Backbone(spec.backbone, channels, spec.reaches_edges)
+            backbone = Backbone(spec.backbone, channels)
         body["backbone"] = backbone
         channels, size = backbone.output_shape(channels, size)
     for i, block in enumerate(spec.blocks, 1):

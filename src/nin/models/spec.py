@@ -119,7 +119,6 @@ class Architecture(Record, frozen=True, kw_only=True):
     stem: Stem | None = None
     backbone: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.]+\Z")] | None = None  # a timm network before the first block
     taps: Annotated[tuple[Padding, ...], Meta(max_length=8)] = ()  # its inner layers to use, frozen, and not its last
-    reaches_edges: bool = False  # its input gets one more row and column, which gives cells at the far edges too
     input_dropout: Fraction = 0.0
     for_detail: bool = False  # images keep their pixels, up to as many as `size` has, and its recipe is `detail`
     # The input and the classes that it is built for when none are given.
@@ -130,8 +129,8 @@ class Architecture(Record, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.has_maps and self.blocks and self.blocks[-1].widths[-1:] != ("classes",):
             raise ValueError('global average pooling needs a map per class: end the last block\'s widths in "classes"')
-        if (self.taps or self.reaches_edges) and not self.backbone:
-            raise ValueError("`taps` and `reaches_edges` are for a backbone")
+        if self.taps and not self.backbone:
+            raise ValueError("`taps` are for a backbone")
 
     @property
     def has_maps(self) -> bool:

@@ -77,7 +77,7 @@ _DINO_FOR_OBJECTS = Architecture(
     blocks=(Block(window=1, widths=(128, "classes"), linear_output=True),),
     size=(224, 224),
 )
-_DINO_FOR_DETAIL = _DINO_FOR_OBJECTS.replace(taps=(5, 8), size=(392, 392))
+_DINO_FOR_DETAIL = _DINO_FOR_OBJECTS.replace(taps=(3, 7), size=(378, 378))
 
 _TABLE = (
     *_MODERN,
@@ -127,7 +127,7 @@ def on_backbone(name: str, for_detail: bool = False) -> Architecture:
     if name in (AUTO, _DINO):
         return _DINO_FOR_DETAIL if for_detail else _DINO_FOR_OBJECTS
     block = Block(window=1, widths=(512, "classes"), linear_output=True)
-    return Architecture(name=name, backbone=name, blocks=(block,), size=(224, 224), reaches_edges=True).checked()
+    return Architecture(name=name, backbone=name, blocks=(block,), size=(224, 224)).checked()
 
 
 def adapted(

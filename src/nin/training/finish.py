@@ -22,6 +22,7 @@ from nin.models.card import Card
 from nin.models.model import Model
 from nin.tasks.calibration import fit_temperature, unsmoothing_temperature
 from nin.tasks.thresholds import fit_thresholds
+from nin.training.aim import aimed_grid
 from nin.training.plan import Plan
 from nin.training.run import REPORT, Row
 
@@ -52,6 +53,9 @@ def finish(
         training=facts | {"dataset": dataset.name, "calibrated": calibrates, "nin": __version__}
     )
 
+    spec = plan.card.architecture
+    if spec.backbone and spec.has_maps and not spec.taps:
+        model.card = model.card.replace(grid=aimed_grid(model, splits["train"], device))
     if can_calibrate and not calibrates:
         temperature = unsmoothing_temperature(plan.recipe.label_smoothing, len(model.card.classes))
         model.card = model.card.replace(temperature=temperature)
