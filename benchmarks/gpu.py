@@ -1,6 +1,6 @@
 """Every speed and memory figure for a GPU, beside stock PyTorch and torch.compile in a CUDA graph.
 
-Run it with nothing else on the card, and send us all that it prints. It uses empty caches of its own.
+Run it with nothing else on the card, and send us all that it prints. It uses caches of its own.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from common import NIN, accuracy, run
+from common import NIN, run
 
 import nin
 from nin import kernels
@@ -30,7 +30,7 @@ from nin.models.fold import folded
 from nin.models.model import Model
 from nin.parallel import cores, mapped
 from nin.training.distributed import Team
-from nin.training.initialize import initialize
+from nin.training.initialize import fit_stem, initialize
 from nin.training.loop import fit
 from nin.training.path import computing_on
 from nin.training.request import Request
@@ -38,7 +38,7 @@ from nin.training.run import Run
 
 DEVICE = choose_device()
 ROUNDS, REPLAYS = 5, 20
-RACE_BATCH = 1024
+PROFILED_BATCH = 1024
 
 
 class Case(NamedTuple):
@@ -57,6 +57,7 @@ CASES = [
     Case("nin-bn", 128, trains=True),
     Case("nin", 1024, trains=False),
 ]
+COMPILED = [(case, "torch.compile") for case in CASES] + [(case, "nin") for case in CASES if case.batch_size > 128]
 
 
 def stepper(case, contender, job=None):
@@ -104,12 +105,10 @@ class Contender:
 
 
 def seconds_a_call(function):
-    torch.cuda.synchronize()
-    began = time.perf_counter()
+    began = now()
     for _ in range(REPLAYS):
         function()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - began) / REPLAYS
+    return (now() - began) / REPLAYS
 
 
 def compare(case):
@@ -133,7 +132,7 @@ def compare(case):
     for name, took in times.items():
         peak = f"{contenders[name].peak_bytes >> 20:6,} MiB" if name in contenders else ""
         print(f"  {name:16}{took * 1000:8.3f} ms {case.batch_size / took:10,.0f} images/s {peak}")
-    if case.batch_size == RACE_BATCH:
+    if case.batch_size == PROFILED_BATCH:
         profile(calls["nin"])
 
 
@@ -145,58 +144,82 @@ def profile(replay):
         print(f"    {event.device_time_total:7.0f} us in {event.count:2} of {event.key[:70]}")
 
 
-def compile_peers():
-    """Fill torch.compile's cache side by side, while nothing is being timed."""
+def compile_side_by_side(caches):
+    """Fill both compilers' caches while nothing is being timed. What they timed in the crowd is thrown away."""
 
     def fill(index):
-        subprocess.run([sys.executable, __file__, "--compile-peer", str(index)], capture_output=True)
+        environment = os.environ | {"NIN_CACHE": str(caches / "crowded")}
+        subprocess.run([sys.executable, __file__, "--compile", str(index)], capture_output=True, env=environment)
 
-    list(mapped(fill, range(len(CASES)), workers=max(1, cores() // 2)))
+    list(mapped(fill, range(len(COMPILED)), workers=max(1, cores() // 2)))
+    for choice in caches.rglob("*.best_config"):
+        choice.unlink()
 
 
-def whole_process(data, epochs, folder, switch):
-    """From start to exit, with the kernels' caches empty. The run that is `on` leaves them filled."""
-    out = folder / f"run-{switch}"
-    options = ["--epochs", epochs, "--batch-size", RACE_BATCH, "--val", 0]
-    took, _ = run(*NIN, "train", data, "--out", out, *options, NIN_KERNELS=switch)
-    print(f"nin train, {epochs} epochs, NIN_KERNELS={switch}: {took:.1f} s, {accuracy(out, data):.2%} single view")
+def whole_process(data, epochs):
+    """From start to exit, with empty caches and the default choice of kernels. It scores one view, not six."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*NIN, "train", data, "--out", Path(scratch, "run"), "--recipe", "sprint", "--epochs", epochs]
+        took, _ = run(*command, "--val", 0, NIN_KERNELS="auto", **cache_settings(Path(scratch)))
+    print(f"nin train --recipe sprint --epochs {epochs} --val 0, as a whole process: {took:.1f} s")
 
 
 def race(data, lengths, seeds):
-    """Time to 94% by cifar10-airbench's rules, at each length until one gets there.
+    """Time to 94% by cifar10-airbench's rules, at each length until one gets there. Then that run as a process.
 
-    The clock covers whitening, training and a six-view evaluation, but not reading the data or compiling. Unlike
-    airbench's, it also covers copying the training images to the card, and capturing the graph.
+    The clock covers whitening, training and a six-view evaluation, but not making the network, putting the images on
+    the card or compiling. Unlike airbench's, it also covers capturing the CUDA graphs.
     """
     for epochs in lengths:
-        changes = {"epochs": epochs, "batch_size": RACE_BATCH, "val": 0.0}
-        unset = dict.fromkeys(("recipe", "arch", "backbone", "source", "size", "flip", "seed"))
-        plan, dataset = Request(changes=changes, **unset).resolve(open_source(data), None, None, DEVICE)
+        unset = dict.fromkeys(("arch", "backbone", "source", "size", "flip", "seed"))
+        request = Request(recipe="sprint", changes={"epochs": epochs, "val": 0.0}, **unset)
+        plan, dataset = request.resolve(open_source(data), None, None, DEVICE)
         test = dataset.splits["test"]
         pixels, labels = (torch.as_tensor(array, device=DEVICE) for array in (test.pixels(slice(None)), test.labels))
         laps = [lap(plan.replace(seed=seed), dataset, pixels, labels) for seed in (0, *range(seeds))]
-        took, single, six = map(statistics.mean, zip(*laps[1:], strict=True))  # the first lap compiles
-        print(f"{epochs} epochs, mean of {seeds} seeds: {took:.3f} s, {six:.2%} in six views, {single:.2%} in one")
-        if six >= 0.94:
+        mean = Lap(*map(statistics.mean, zip(*laps[1:], strict=True)))  # the first lap compiles
+        took = mean.whitening + mean.training + mean.scoring
+        print(
+            f"{epochs} epochs, mean of {seeds} seeds: {took:.3f} s, {mean.six:.2%} in six views, {mean.one:.2%} in one"
+        )
+        print(f"  whitening {mean.whitening:.3f} s, training {mean.training:.3f} s, scoring {mean.scoring:.3f} s")
+        if mean.six >= 0.94:
+            whole_process(data, epochs)
             return
     print("94% was not reached.")
 
 
+class Lap(NamedTuple):
+    whitening: float  # seconds
+    training: float
+    scoring: float
+    one: float  # accuracy, by the number of views
+    six: float
+
+
 def lap(plan, dataset, pixels, labels):
-    bf16 = has_bf16(DEVICE)
-    torch.cuda.synchronize()
-    began = time.perf_counter()
+    bf16, images = has_bf16(DEVICE), dataset.splits["train"]
     with computing_on(DEVICE, bf16):
         torch.manual_seed(plan.seed)
         model = Model.create(plan.card)
-        initialize(model, plan.recipe.init, dataset.splits["train"], None, DEVICE)
-        fit(model, plan, dataset, Team(DEVICE), Run(None), None, bf16)
+        initialize(model, plan.recipe.init, images, None, DEVICE)
+        began = now()
+        fit_stem(model, images, DEVICE)  # once more, on the clock
+        whitening = now() - began
+        training = fit(model, plan, dataset, Team(DEVICE), Run(None), None, bf16)[-1]["seconds"]
+        began = now()
         network = folded(model).network
         with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
-            answers = [views(network, model.prepare(batch)) for batch in pixels.split(2000)]
+            answers = [views(network, model.prepare(batch)) for batch in pixels.split(2500)]
     guesses = [torch.cat(logits).argmax(1) for logits in zip(*answers, strict=True)]
-    single, six = ((guess == labels).float().mean().item() for guess in guesses)
-    return time.perf_counter() - began, single, six
+    one, six = ((guess == labels).float().mean().item() for guess in guesses)
+    return Lap(whitening, training, now() - began, one, six)
+
+
+def now():
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def views(network, x):
@@ -213,10 +236,8 @@ def views(network, x):
     return single, total
 
 
-def use_empty_caches(folder):
-    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
-    os.environ["NIN_CACHE"] = str(folder / "nin")
+def cache_settings(folder):
+    return {name: str(folder / name.lower()) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "NIN_CACHE")}
 
 
 def attempt(part):
@@ -231,14 +252,15 @@ def attempt(part):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="a folder of CIFAR-10. Without it, only single steps are timed")
-    parser.add_argument("--epochs", type=int, nargs="+", default=[10, 12, 14], help="lengths to try for 94%%")
+    parser.add_argument("--epochs", type=int, nargs="+", default=[9, 10, 11, 12], help="lengths to try for 94%%")
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--compile-peer", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--caches", type=Path, help="a folder in which to keep compiled code for the next time")
+    parser.add_argument("--compile", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This needs a CUDA GPU. gpu_compile.py compiles the kernels without one.")
-    if arguments.compile_peer is not None:
-        stepper(CASES[arguments.compile_peer], "torch.compile")()
+    if arguments.compile is not None:
+        stepper(*COMPILED[arguments.compile], kernels.Job(graphed=True))()
         return
 
     import triton
@@ -248,12 +270,9 @@ def main():
     log.setLevel("WARNING")
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch, fastest_convolutions(DEVICE):
-        use_empty_caches(Path(scratch))
-        if arguments.data:
-            for switch in "auto", "on":
-                attempt(partial(whole_process, arguments.data, arguments.epochs[0], Path(scratch), switch))
-        os.environ["NIN_KERNELS"] = "on"
-        compile_peers()
+        caches = arguments.caches or Path(scratch)
+        os.environ.update(cache_settings(caches), NIN_KERNELS="on")
+        compile_side_by_side(caches)
         for case in CASES:
             attempt(partial(compare, case))
         if arguments.data:

@@ -8,6 +8,7 @@ from hypothesis import settings
 import nin
 
 os.environ["KERAS_BACKEND"] = "torch"
+os.environ["KERAS_TORCH_DEVICE"] = "cpu"  # it is a reference, and on a GPU it would round to TF32
 if not torch.cuda.is_available():  # the GPU's kernels then run on the CPU, in Triton's interpreter
     os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)

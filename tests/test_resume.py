@@ -38,7 +38,9 @@ def assert_identical(a, b):
 
 
 def train(out, **options):
-    return nin.train(options.pop("x", X), Y, out=out, **{"arch": SMALL, "epochs": 3, "batch_size": 8} | options)
+    """On the CPU, whose results repeat to the bit. `test_gpu.py` resumes on a GPU."""
+    usual = {"arch": SMALL, "epochs": 3, "batch_size": 8, "device": "cpu"}
+    return nin.train(options.pop("x", X), Y, out=out, **usual | options)
 
 
 def at_step(monkeypatch, number, action):
@@ -111,6 +113,15 @@ def test_a_damaged_or_foreign_checkpoint_is_refused(tmp_path, monkeypatch, unbro
         train(tmp_path, resume=True)
 
 
+def test_a_run_resumes_across_its_change_of_size(tmp_path, monkeypatch):
+    train(tmp_path / "whole", recipe="sprint")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        at_step(patch, 14, lambda: signal.raise_signal(signal.SIGINT))
+        train(tmp_path / "broken", recipe="sprint")
+    train(tmp_path / "broken", resume=True)
+    assert_identical(tmp_path / "whole", tmp_path / "broken")
+
+
 def test_a_finished_run_is_never_overwritten(unbroken, capsys):
     before = {path: path.read_bytes() for path in unbroken.glob("[!.]*")}
     with pytest.raises(nin.InputError, match="holds a run already"):
@@ -144,7 +155,7 @@ def test_one_writer_at_a_time(tmp_path):
 def job(tmp_path, small_toml):
     data, recipe = write_blobs(tmp_path / "data", 50), tmp_path / "sgd.toml"
     recipe.write_text('optimizer = "sgd"\nlr = 0.02\nval = 0.2\nepochs = 8\nbatch_size = 7\nprecision = "float32"\n')
-    return ["train", data, "--arch", small_toml, "--recipe", recipe]
+    return ["train", data, "--arch", small_toml, "--recipe", recipe, "--device", "cpu"]
 
 
 def start(*arguments):

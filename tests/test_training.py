@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nin
-from nin.data.augment_batch import augment
+from nin.data.augment_batch import augment, mix
 from nin.data.augment_spec import Augmentation
 from nin.models.spec import Architecture, Block, Head
 from nin.models.table import ARCHITECTURES
@@ -167,7 +167,7 @@ def test_a_loss_that_is_not_finite_is_caught():
 
 def test_fine_tuning_keeps_the_body_and_takes_new_classes(run, tmp_path):
     data = write_blobs(tmp_path, 24, names=("sky", "grass"), size=(24, 40), seed=3)
-    old, barely = nin.load(run), nin.train(data, init=run, epochs=1, lr=1e-9)
+    old, barely = nin.load(run, "cpu"), nin.train(data, init=run, epochs=1, lr=1e-9, device="cpu")
     torch.testing.assert_close(barely.network.body.block1.conv1.weight, old.network.body.block1.conv1.weight)
     tuned = nin.train(data, init=run, epochs=15)
     assert [p.label for p in tuned.predict(blobs(4, (24, 40), 9, 2)[0])] == ["sky", "grass"] * 2
@@ -285,6 +285,31 @@ def test_whole_pixel_shifts_are_crops_of_the_padded_image():
         augmented(Augmentation(shift=0.125), x.expand(600, -1, -1, -1)).flatten(1), crops.flatten(1), torch.inf
     )
     assert distances.min(1).values.max() < 1e-4 and len(distances.argmin(1).unique()) == 45
+
+
+def test_resizing_while_augmenting_is_bilinear():
+    x, spec = torch.randn(3, 2, 16, 32), Augmentation()
+    draws = torch.from_numpy(spec.draw(np.random.default_rng(0), np.zeros(3, bool), (16, 32)))
+    expected = torch.nn.functional.interpolate(x, (10, 20), mode="bilinear")
+    torch.testing.assert_close(augment(x, draws, spec, (10, 20)), expected, atol=1e-4, rtol=0)
+
+
+def test_sprint_sees_small_images_for_its_first_half(monkeypatch):
+    sizes = []
+    monkeypatch.setattr("nin.training.step.augment", lambda *given: sizes.append(given[-1]) or augment(*given))
+    nin.train(*blobs(24, (32, 48))[:2], recipe="sprint", arch=SMALL, val=0, epochs=2, batch_size=8, device="cpu")
+    assert sizes == [(20, 30)] * 3 + [(32, 48)] * 3
+
+
+def test_a_mixed_image_has_as_much_of_a_label_as_of_its_pixels():
+    labels = torch.arange(400) % 4
+    x = torch.nn.functional.one_hot(labels).float()[:, :, None, None].expand(-1, -1, 12, 20)
+    draws = Augmentation(mix=0.5).draw(np.random.default_rng(0), np.zeros(400, bool), (12, 20))
+    mixed, shares = mix(x, labels, 4, torch.from_numpy(draws))
+    torch.testing.assert_close(shares, mixed.mean((2, 3)))
+    lost = 1 - shares[torch.arange(400), labels]
+    assert (lost > 0).float().mean() == pytest.approx(0.5, abs=0.07)
+    assert lost[lost > 0].mean() == pytest.approx(0.5, abs=0.07)
 
 
 def test_quick_is_a_fifth_of_the_default_length(tmp_path):

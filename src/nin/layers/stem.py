@@ -30,7 +30,8 @@ class WhiteningStem(kernels.Chain):
     def fit(self, images: Tensor) -> None:
         """Whiten the patches of these images, which are preprocessed as the network will get them."""
         window = self.conv.kernel_size[0]
-        patches = F.unfold(images, window, stride=window).transpose(1, 2).flatten(0, 1).cpu().double()
+        patches = images.unfold(2, window, window).unfold(3, window, window).permute(0, 2, 3, 1, 4, 5)
+        patches = patches.flatten(3).flatten(0, 2).cpu().double()
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
         self._set((directions / (variances + 5e-4).sqrt()).T.flip(0))
 

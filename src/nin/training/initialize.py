@@ -37,8 +37,7 @@ def initialize(model: Model, init: Init, images: Images, source: Model | None, d
             backbone.fit(map(model.preprocess, _raw(images, _CELL_FIT_IMAGES * images.pixels(slice(1)).size, device)))
     else:
         fit_preprocessing(model.to(device), images, device)
-        if isinstance(stem := getattr(model.network.body, "stem", None), layers.WhiteningStem):
-            stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES, device)))))
+        fit_stem(model, images, device)
         return
     has_features_to_spoil = not model.card.architecture.taps and not model.card.task.is_presence
     if has_features_to_spoil and (source is None or source.card.classes != model.card.classes):
@@ -72,6 +71,12 @@ def fit_preprocessing(model: Model, images: Images, device: torch.device) -> Non
     elif model.card.preprocessing == "gcn-zca":
         normalize, whiten = model.preprocess
         whiten.fit(normalize(x) for x in _raw(images, math.inf, device))  # type: ignore[operator]
+
+
+@torch.no_grad()
+def fit_stem(model: Model, images: Images, device: torch.device) -> None:
+    if isinstance(stem := getattr(model.network.body, "stem", None), layers.WhiteningStem):
+        stem.fit(model.preprocess(torch.cat(list(_raw(images, _STEM_VALUES, device)))))
 
 
 def _raw(images: Images, most_values: float, device: torch.device) -> Iterator[Tensor]:

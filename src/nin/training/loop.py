@@ -55,6 +55,9 @@ def fit(
 
     with _signals() as signals, progress("Training", plan.steps * plan.batch_size, done * plan.batch_size) as tick:
         for batch in feed.batches(done):
+            if plan.size_at(done) != step.size:  # a graph holds one size
+                step.size = plan.size_at(done)
+                advance = Graphed(step) if graphed else step
             _seed_dropout(plan, done, team)
             with path.stepping():
                 advance(batch)

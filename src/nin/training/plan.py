@@ -57,6 +57,14 @@ class Plan(Record, frozen=True, kw_only=True):
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
+    def size_at(self, step: int) -> Size:
+        """Under global pooling a network takes any size, and what it learns on small images costs less."""
+        spec = self.card.architecture
+        if 2 * step >= self.steps or not spec.has_maps or spec.taps:
+            return spec.size
+        height, width = (math.ceil(side * self.recipe.early_size) for side in spec.size)
+        return height, width
+
     def describe(self, reason: str | None = None) -> dict[str, str]:
         spec = self.card.architecture
         task = {"Task": self.card.task.describe(self.card.classes)} if self.card.task.is_presence else {}
@@ -123,6 +131,8 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
     augmentation = recipe.augmentation or _augmentation(epochs, images, known is not None)
     flip = augmentation.flip if flip is None else flip
     augmentation = augmentation.replace(flip=bool(known and known.flip) if flip is None else flip)
+    if spec.head.kind == "odds":  # a box may hold all of what is present, or none of it
+        augmentation = augmentation.replace(mix=0.0)
 
     uneven = known is None and counts.max() > 2 * counts[counts > 0].min()
     balance = bool(uneven) if recipe.balance is None else recipe.balance
@@ -134,6 +144,8 @@ def _augmentation(epochs: int, images: int, named: bool) -> Augmentation:
     base = Augmentation(flip=None, alternate_flips=True, fill="reflection")
     if named or images >= 20_000:
         shift = min(max(epochs / 200, 1 / 32), 1 / 8)
-        return base.replace(shift=shift, light=0.15 * (epochs > 5), cutout=0.3 * (epochs > 30))
+        light = 0.15 if epochs > 5 else 0.0
+        cutout = 0.3 if epochs > 30 else 0.0
+        return base.replace(shift=shift, light=light, cutout=cutout, mix=0.5 if epochs > 250 else 0.0)
     # A reflected margin would show a mirror image, which may belong to another class.
     return base.replace(fill="border", whole_pixels=False, shift=0.08, zoom=0.1, rotate=8, light=0.3)

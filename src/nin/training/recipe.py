@@ -54,6 +54,7 @@ class Recipe(Record, frozen=True, kw_only=True):
 
     label_smoothing: Fraction = 0.0
     augmentation: Augmentation | None = None
+    early_size: Annotated[float, Meta(ge=0.25, le=1)] = 1.0  # of each side, for the first half of the run
     balance: bool | None = False  # draw small classes more often
     settle_norm: bool = False  # measure batch norm's statistics afresh at the end, on unaugmented images
 

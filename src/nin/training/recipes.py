@@ -85,7 +85,7 @@ _KERAS = Recipe(
     schedule=_steps(164, (0, 1), (81, 0.01 / 0.08), (122, 0.001 / 0.08)),
     nesterov=True,
     weight_decay=2e-4,  # the gradient of Keras's L2 penalty of 1e-4
-    augmentation=Augmentation(flip=None, shift=0.125, whole_pixels=False),
+    augmentation=Augmentation(flip=None, shift=0.125),
     val=0.0,
     calibrate=False,
     show_test=True,
@@ -112,6 +112,9 @@ _LIVE_MAPS = _PAPER.init.replace(class_bias=1.0)  # from zero, class maps may di
 _TABLE = (
     _FAST,
     _FAST.replace(name="quick", arch="nin-quick", length=0.2),
+    _FAST.replace(
+        name="sprint", epochs=9, largest_batch=1024, early_size=5 / 8, schedule=((0, 0.8), (1, 0)), bias_lr=0.5
+    ),
     _FAST.replace(name="best", arch="nin-best", epochs=200, largest_batch=1024),
     _DETAIL,
     _FINETUNE,

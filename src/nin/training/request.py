@@ -98,6 +98,7 @@ class Request:
             init=checksum(source.state_dict()) if source else None,
             reading=listing.reading,
         )
+        check_size(spec.replace(size=plan.size_at(0)))
         return plan, dataset
 
     def _task(self, dataset: Dataset, spec: Architecture, earlier: Plan | None) -> tuple[tuple[str, ...], Task]:

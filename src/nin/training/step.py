@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nin import kernels
-from nin.data.augment_batch import augment
+from nin.data.augment_batch import augment, mix
 from nin.models.model import Model
 from nin.training.distributed import Team
 from nin.training.feed import Batch
@@ -21,17 +21,21 @@ class Step:
         self.network = team.wrap(model.network)
         self.optimizer = Optimizer(model.network, plan.recipe, bf16)
         self.objective = Objective(plan)
+        self.size = plan.card.architecture.size  # at which the network sees the images
         self.first_weight = next(p for p in model.network.parameters() if p.requires_grad)
         self.tally = torch.zeros(3, device=team.device)  # this epoch's `Tally`
         self.dead_steps = torch.zeros((), device=team.device)  # in a row, up to now
 
     def __call__(self, batch: Batch) -> None:
         plan, count = self.plan, len(batch.labels)
-        x = augment(self.model.prepare(batch.pixels), batch.draws, plan.augmentation)
+        x = augment(self.model.prepare(batch.pixels), batch.draws, plan.augmentation, self.size)
+        targets = batch.labels
+        if plan.augmentation.mix:
+            x, targets = mix(x, batch.labels, len(plan.card.classes), batch.draws)
         autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
         with autocast, kernels.batch_share(self.team.share(plan.batch_size).start):
             logits = self.network(x).float()
-        loss = self.objective.loss(logits, batch.labels)
+        loss = self.objective.loss(logits, targets)
         self.network.zero_grad()
         (loss * (self.team.size / plan.batch_size)).backward()
         self.optimizer.step(batch.rates[0], batch.rates[1])

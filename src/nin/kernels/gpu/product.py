@@ -34,7 +34,7 @@ _WIDEST_BYTES = 512
 _MOST_LAYERS = 3
 _WEIGHTS_PART = 0.65  # of a program's shared memory. The tiles of pixels need the rest.
 
-# Those that spill least, by `benchmarks/gpu_compile.py`. The last of each needs the least shared memory.
+# The winners on an H200, and those that spill least on older cards. The last of each needs the least shared memory.
 _CHAINED = [
     Settings(rows=64, columns=256, warps=4, stages=2),
     Settings(rows=128, columns=256, warps=8, stages=2),
@@ -42,7 +42,8 @@ _CHAINED = [
 ]
 _ALONE = [
     Settings(rows=64, columns=256, warps=4, stages=2),
-    Settings(rows=64, columns=128, warps=4, stages=2),
+    Settings(rows=128, columns=256, warps=8, stages=3),
+    Settings(rows=64, columns=64, warps=4, stages=4),
     Settings(rows=64, columns=64, warps=4, stages=2),
 ]
 

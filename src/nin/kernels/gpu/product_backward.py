@@ -96,17 +96,17 @@ def product_backward(
 
 @cache
 def _choices(has_factors: bool, large_tiles: bool) -> list[Settings]:
-    """Those that spill least, by `benchmarks/gpu_compile.py`."""
+    """With large tiles, the winners on an H200. Otherwise those that spill least, by `benchmarks/gpu_compile.py`."""
     if large_tiles:
-        plain = [Settings(rows=64, columns=64, warps=4, stages=2), Settings(rows=128, columns=64, warps=8, stages=2)]
-        with_factors = Settings(rows=64, columns=64, warps=8, stages=2)
+        plain = [Settings(rows=64, columns=64, warps=4, stages=3), Settings(rows=64, columns=64, warps=4, stages=2)]
+        with_factors = [plain[-1], Settings(rows=64, columns=128, warps=8, stages=3)]
     else:
         plain = [Settings(rows=32, columns=64, warps=4, stages=2), Settings(rows=32, columns=64, warps=8, stages=2)]
-        with_factors = plain[-1]
+        with_factors = plain
     if not has_factors:
         return at_each_load(plain, (2, 1, 3))
     factors_first = [choice.replace(factors_first=True) for choice in plain]
-    return at_each_load([plain[0], with_factors, *factors_first], (2, 1, 3))
+    return at_each_load([*with_factors, *factors_first], (2, 1, 3))
 
 
 class Multiplied(NamedTuple):
