@@ -301,6 +301,14 @@ def test_sprint_sees_small_images_for_its_first_half(monkeypatch):
     assert sizes == [(20, 30)] * 3 + [(32, 48)] * 3
 
 
+def test_what_a_recipe_cannot_do_is_refused():
+    x, y, _ = blobs(24)
+    with pytest.raises(nin.InputError, match="one size only"):
+        nin.train(x, y, recipe="sprint", arch="maxout")
+    with pytest.raises(nin.InputError, match="cannot teach what is present"):
+        nin.train(x, y, recipe=RECIPES["fast"].replace(augmentation=Augmentation(mix=0.5)), background="0")
+
+
 def test_a_mixed_image_has_as_much_of_a_label_as_of_its_pixels():
     labels = torch.arange(400) % 4
     x = torch.nn.functional.one_hot(labels).float()[:, :, None, None].expand(-1, -1, 12, 20)

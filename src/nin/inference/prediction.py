@@ -123,11 +123,15 @@ class Prediction:
     def _heat(self, maps: np.ndarray) -> np.ndarray:
         return heat_of_odds(maps, self._strengths()) if self.card.task.is_presence else heat(maps)
 
-    def overlay(self, label: str | None = None, side: int | None = None) -> Image.Image:
-        """The upright image under a class's map, the likeliest by default. `side` sets its longer side."""
+    def overlay(self, label: str | None = None, side: int | None = None, alone: bool = False) -> Image.Image:
+        """The upright image under a class's map, the likeliest by default. `side` sets its longer side.
+
+        A map that is `alone` is drawn against its own peak, so that it shows even if its class is absent.
+        """
         maps, placement = self._placed()
-        image = self.image(side)
-        return pictures.overlay(image, placement.resample(self._heat(maps)[self._index(label)], image.shape[:2]))
+        image, index = self.image(side), self._index(label)
+        warmth = heat(maps[index]) if alone else self._heat(maps)[index]
+        return pictures.overlay(image, placement.resample(warmth, image.shape[:2]))
 
     def sheet(self, k: int = 5, side: int = 192) -> Image.Image:
         """The `k` likeliest classes' maps on one scale, above the paper's view of the top 10% of activations."""

@@ -80,7 +80,9 @@ def _pictured(engine: Engine, images: Images, mistakes: list[_Mistake]) -> Itera
             content = images.part.files[images.places[i]].read() if images.part.files else prediction.source
             prediction = replace(prediction, source=content, size=tuple(images.fact("size")[i].tolist()))
             pictures = [Image.fromarray(prediction.image(144))]
-            pictures += [prediction.overlay(mistake.shown, 144)] if prediction.maps is not None else []
+            if prediction.maps is not None:
+                was_missed = mistake.shown != mistake.answer
+                pictures.append(prediction.overlay(mistake.shown, 144, alone=was_missed))
         except ImageError:  # it has been moved or changed since
             pictures = []
         yield mistake._asdict() | {"name": images.name(i), "pictures": [inline(p, "JPEG") for p in pictures]}

@@ -11,6 +11,7 @@ from nin.data.images.decode import Size
 from nin.data.named import NAMED_SETS
 from nin.data.reading import Reading
 from nin.devices import has_bf16
+from nin.errors import InputError
 from nin.models.card import Card
 from nin.models.spec import Architecture
 from nin.records import Record
@@ -60,7 +61,7 @@ class Plan(Record, frozen=True, kw_only=True):
     def size_at(self, step: int) -> Size:
         """Under global pooling a network takes any size, and what it learns on small images costs less."""
         spec = self.card.architecture
-        if 2 * step >= self.steps or not spec.has_maps or spec.taps:
+        if 2 * step >= self.steps:
             return spec.size
         height, width = (math.ceil(side * self.recipe.early_size) for side in spec.size)
         return height, width
@@ -131,8 +132,12 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
     augmentation = recipe.augmentation or _augmentation(epochs, images, known is not None)
     flip = augmentation.flip if flip is None else flip
     augmentation = augmentation.replace(flip=bool(known and known.flip) if flip is None else flip)
-    if spec.head.kind == "odds":  # a box may hold all of what is present, or none of it
+    if augmentation.mix and spec.head.kind == "odds":
+        if recipe.augmentation:
+            raise InputError("A recipe's `mix` cannot teach what is present: a box may hold all of it, or none.")
         augmentation = augmentation.replace(mix=0.0)
+    if recipe.early_size < 1 and (spec.taps or not spec.has_maps):
+        raise InputError(f"{spec.name} works at one size only, so it cannot take the `early_size` of {recipe.name}.")
 
     uneven = known is None and counts.max() > 2 * counts[counts > 0].min()
     balance = bool(uneven) if recipe.balance is None else recipe.balance
