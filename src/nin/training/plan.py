@@ -98,10 +98,10 @@ def choose_size(typical: Size, spec: Architecture, images: int, device: torch.de
 
 
 def _cell_budget(device: torch.device) -> int:
-    """How many cells a frozen backbone computes in about two minutes, on two cores or on a GPU."""
+    """How many cells a frozen backbone computes in one to three minutes, on two cores or on a GPU."""
     if device.type != "cpu":
         return 20_000_000
-    return 800_000 if has_bf16(device) else 350_000
+    return 800_000 if has_bf16(device) else 600_000
 
 
 def whole_patches(size: Size) -> Size:

@@ -193,6 +193,6 @@ def _settings(plan: Plan) -> dict[str, Any]:
 def _differences(then: Any, now: Any, name: str = "") -> Iterator[str]:
     if isinstance(then, dict) and isinstance(now, dict):
         for key in now | then:
-            yield from _differences(then.get(key), now[key], key)
+            yield from _differences(then.get(key), now.get(key), key)
     elif then != now:
         yield f"{name} was {then} and is now {now}" if len(f"{then}{now}") < 80 else f"its {name} differ"
