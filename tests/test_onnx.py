@@ -2,11 +2,17 @@ import json
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+import torch
+import torch.nn.functional as F
 from helpers import SMALL, blobs, cli, probabilities, save, untrained
+from hypothesis import given
+from hypothesis import strategies as st
 
 import nin
 from nin.formats import onnx as onnx_format
@@ -38,6 +44,33 @@ def test_onnx_matches_pytorch_from_the_same_files(name, tmp_path):
     np.testing.assert_allclose(probabilities(twin, paths), probabilities(model, paths), atol=1e-4, rtol=0)
     ours, theirs = (m.predict(paths[0])[0] for m in (model, twin))
     assert (ours.maps is None and theirs.maps is None) or np.allclose(ours.maps, theirs.maps, atol=1e-3, rtol=1e-3)
+    np.testing.assert_allclose(twin.embed(paths), model.embed(paths), atol=1e-3, rtol=1e-3)
+    assert b"ceil_mode" not in (tmp_path / "m.onnx").read_bytes()
+
+
+def test_the_class_layer_turns_the_embedding_into_the_logits(run):
+    model, x = nin.load(run, "cpu"), blobs(3, (24, 40))[0]
+    weights = model.network.class_layer.weight.detach().flatten(1).numpy()
+    expected = [prediction.logits for prediction in model.predict(x)]
+    np.testing.assert_allclose(model.embed(x) @ weights.T / model.card.temperature, expected, atol=1e-4)
+    assert model.embed([]).shape == (0, 16)
+
+
+@given(st.sampled_from(["max", "avg"]), st.integers(1, 4), st.integers(1, 4), st.integers(0, 2), st.integers(4, 9))
+def test_padding_gives_the_windows_of_ceil_mode(kind, window, stride, padding, side):
+    padding, x = min(padding, window // 2), torch.randn(1, 2, side, side + 1)
+    settings = {"kernel_shape": [window] * 2, "strides": [stride] * 2, "pads": [padding] * 4, "ceil_mode": 1}
+    node = onnx.helper.make_node("MaxPool" if kind == "max" else "AveragePool", ["x"], ["y"], **settings)
+    onnx_format._pad_in_place_of_ceil(node)
+    ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy"]
+    graph, opsets = onnx.helper.make_graph([node], "pool", *ends), [onnx.helper.make_opsetid("", onnx_format.OPSET)]
+    session = onnxruntime.InferenceSession(
+        onnx.helper.make_model_gen_version(graph, opset_imports=opsets).SerializeToString()
+    )
+    pool = F.max_pool2d if kind == "max" else partial(F.avg_pool2d, count_include_pad=False)
+    np.testing.assert_allclose(
+        session.run(["y"], {"x": x.numpy()})[0], pool(x, window, stride, padding, ceil_mode=True), atol=1e-6
+    )
 
 
 def test_another_process_can_be_handed_it(exported):
@@ -86,6 +119,28 @@ def test_int8_reports_its_cost(run, photos, tmp_path):
         facts["count"] == 30 and facts["int8_accuracy"] == nin.load(tmp_path / "q.onnx").evaluate(photos).accuracy == 1
     )
     assert any(t.data_type == onnx.TensorProto.INT8 for t in onnx.load(tmp_path / "q.onnx").graph.initializer)
+
+
+def spoilt(run, blocks):
+    """The same answers, with one channel so large that int8 leaves nothing of the others in each of these blocks."""
+    model = nin.load(run, "cpu")
+    with torch.no_grad():
+        for block in (model.network.body[i] for i in blocks):
+            block.norm1.weight[0] *= 1e4
+            block.norm1.bias[0] *= 1e4
+            block.conv2.weight[:, 0] /= 1e4
+    return model
+
+
+def test_sensitive_layers_stay_in_float(run, photos, tmp_path):
+    facts = spoilt(run, [1]).export(tmp_path / "q.onnx", int8=True, data=photos)
+    assert (facts["int8_layers"], facts["float_layers"], facts["int8_accuracy"]) == (2, 3, 1)
+
+
+def test_a_model_that_int8_would_spoil_is_not_written(run, photos, tmp_path):
+    with pytest.raises(nin.NinError, match="nothing was written"):
+        spoilt(run, [1, 2]).export(tmp_path / "q.onnx", int8=True, data=photos)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_wrong_export_is_not_kept(run, tmp_path, monkeypatch):

@@ -29,6 +29,7 @@ def export(
         return
     print(f"Wrote {file} ({file.stat().st_size / 1e6:.2f} MB)")
     if int8:
+        print(f"{facts['int8_layers']} layers are in int8, and {facts['float_layers']} stay in float32")
         before, after = facts["accuracy"], facts["int8_accuracy"]
         print(
             f"Accuracy on {facts['count']:,} {facts['which']}: "

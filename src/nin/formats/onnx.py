@@ -1,4 +1,4 @@
-"""Write a model as ONNX: uint8 NHWC `images` in; `probabilities`, and `maps` if it has them, out."""
+"""Write a model as ONNX: uint8 NHWC `images` in; `probabilities`, `maps` if it has them, and `embedding` out."""
 
 import base64
 import json
@@ -29,9 +29,9 @@ class _Probabilities(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        logits, maps = self.model(images)
+        logits, maps, embedding = self.model.with_embedding(images)
         probabilities = logits.sigmoid() if self.model.card.task.is_multi_label else logits.softmax(1)
-        return (probabilities,) if maps is None else (probabilities, maps)
+        return (probabilities, embedding) if maps is None else (probabilities, maps, embedding)
 
 
 def write_onnx(model: Model, path: Path) -> None:
@@ -41,7 +41,7 @@ def write_onnx(model: Model, path: Path) -> None:
             _Probabilities(_rectifying_first(folded(model)).cpu()).eval(),
             (torch.zeros(2, *spec.size, spec.channels, dtype=torch.uint8),),
             input_names=["images"],
-            output_names=["probabilities", "maps"][: 1 + spec.has_maps],
+            output_names=["probabilities", "maps", "embedding"] if spec.has_maps else ["probabilities", "embedding"],
             dynamic_shapes=({0: "batch"},),
             opset_version=OPSET,
             verbose=False,
@@ -51,6 +51,9 @@ def write_onnx(model: Model, path: Path) -> None:
     graph = proto.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]  # the exporter's stack traces name this machine's files
+    for node in graph.node:
+        if node.op_type in ("MaxPool", "AveragePool"):
+            _pad_in_place_of_ceil(node)
     height, width = spec.size
     mode = {1: "grey (Pillow's L)", 3: "RGB"}.get(spec.channels, f"{spec.channels} channels")
     resize = f"Turn upright, stretch the whole image to {width} wide by {height} high (Pillow's BILINEAR), as {mode}."
@@ -64,11 +67,25 @@ def write_onnx(model: Model, path: Path) -> None:
     if card.task.is_presence:
         metadata["thresholds"] = json.dumps([card.task.threshold(i) for i in range(spec.classes)])
     metadata |= {f"seen.{name}": base64.b64encode(keys.tobytes()).decode() for name, keys in _worth_keeping(model)}
-    _write_sealed(proto, metadata, path)
+    onnx.helper.set_model_props(proto, metadata)
+    write_sealed(proto, path)
 
 
-def _write_sealed(proto: onnx.ModelProto, metadata: dict[str, str], path: Path) -> None:
-    others = {key: value for key, value in metadata.items() if key != "checksum"}
+def _pad_in_place_of_ceil(pool: onnx.NodeProto) -> None:
+    """Runtimes disagree on `ceil_mode`. More padding at the far edges gives the same windows, at any size."""
+    settings = {setting.name: onnx.helper.get_attribute_value(setting) for setting in pool.attribute}
+    if settings.pop("ceil_mode", 0):
+        near = settings["pads"][:2]
+        sides = zip(near, settings["kernel_shape"], settings["strides"], strict=True)
+        settings["pads"] = near + [min(padding + stride - 1, window - 1) for padding, window, stride in sides]
+        if pool.op_type == "AveragePool" and not any(near):
+            settings["count_include_pad"] = 0
+    del pool.attribute[:]
+    pool.attribute.extend(onnx.helper.make_attribute(name, value) for name, value in settings.items())
+
+
+def write_sealed(proto: onnx.ModelProto, path: Path) -> None:
+    others = {entry.key: entry.value for entry in proto.metadata_props if entry.key != "checksum"}
     onnx.helper.set_model_props(proto, others | {"checksum": seal.BLANK})
     path.write_bytes(seal.sealed(proto.SerializeToString()))
 
@@ -86,44 +103,9 @@ def _worth_keeping(model: Model) -> list[tuple[str, np.ndarray]]:
     return [] if model.card.training.get("dataset") else list(model.seen.items())
 
 
-def quantize(path: Path, batches: list[np.ndarray]) -> None:
-    """Rewrite the file with int8 weights and uint8 activations, whose ranges are measured on `batches`."""
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        feed = ({"images": batch} for batch in batches)
-
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(self.feed, None)
-
-    proto = onnx.load(path)
-    convolutions = [node for node in proto.graph.node if node.op_type == "Conv"]
-    metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    # Whitening magnifies rounding, so it stays in floating point.
-    exact = [convolutions[0].name] if _whitens(metadata) else []
-    with _quiet():
-        quantization.quantize_static(
-            proto,
-            path,
-            Reader(),
-            op_types_to_quantize=["Conv", "Relu", "MaxPool", "Gemm"],
-            nodes_to_exclude=exact,
-            per_channel=True,
-            reduce_range=True,  # 7-bit weights: 8 overflow on x86 processors without VNNI
-            activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
-        )
-    _write_sealed(onnx.load(path), metadata, path)
-
-
-def _whitens(metadata: dict[str, str]) -> bool:
-    card = json.loads(metadata["nin"])
-    return bool(card["architecture"]["stem"]) or card["preprocessing"] == "local-contrast"
-
-
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter and the quantiser talk a lot, and about nothing that a user can act on."""
+    """The exporter talks a lot, and about nothing that a user can act on."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -130,7 +130,7 @@ class Classifier:
             good = [decoded.pixels for _, decoded in batch if isinstance(decoded, Decoded)]
             answers = self._answers(good, full_size)
             for source, decoded in batch:
-                path = printable(os.fspath(source)) if isinstance(source, (str, os.PathLike)) else None
+                path = _path_of(source)
                 if isinstance(decoded, Decoded):
                     yield Prediction(
                         path, *next(answers), card, source, decoded.size, decoded.pixels.shape[:2], threshold
@@ -138,6 +138,24 @@ class Classifier:
                 else:
                     yield Failure(path or f"image {done}", decoded)
                 done += 1
+
+    def embed(self, images: Inputs) -> np.ndarray:
+        """A row for each image that `predict` would take: the mean, over the image, of what the class layer reads."""
+        self._catch_up()
+        rows: list[np.ndarray] = []
+        for batch in self._decoded(self._sources(images), full_size=False):
+            pixels: list[np.ndarray] = []
+            for source, decoded in batch:
+                if not isinstance(decoded, Decoded):
+                    raise ImageError(
+                        f"Cannot read {_path_of(source) or f'image {len(rows) + len(pixels)}'}: {decoded}."
+                    )
+                pixels.append(decoded.pixels)
+            rows.extend(self.engine.embed(np.array(pixels)))
+        if not rows:
+            spec = self.card.architecture
+            return self.engine.embed(np.zeros((1, *spec.size, spec.channels), np.uint8))[:0]
+        return np.array(rows)
 
     def _as_ready(self, images: Any) -> np.ndarray | None:
         """The batch, if `images` is an array that the network can take as it is."""
@@ -238,6 +256,10 @@ class Classifier:
 
         self._catch_up()
         return export(self._model(), self.engine, Path(path), int8, data)
+
+
+def _path_of(source: Source) -> str | None:
+    return printable(os.fspath(source)) if isinstance(source, (str, os.PathLike)) else None
 
 
 def _snapshot(source: Any) -> Any:

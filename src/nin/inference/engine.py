@@ -23,6 +23,9 @@ class Engine(Protocol):
     def __call__(self, pixels: np.ndarray) -> Outputs:
         """Run a batch of uint8 NHWC images. A fully convolutional model takes them at any size."""
 
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        """A row of features for each image of such a batch."""
+
 
 def images_per_batch(card: Card, pixels: int) -> int:
     height, width = card.architecture.size

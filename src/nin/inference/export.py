@@ -1,11 +1,11 @@
 """Export a model, and check the file against it before keeping it."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nin.data.dataset import Images
 from nin.data.images.decode import decode
 from nin.data.listing import Listing
 from nin.data.reading import Reading
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from nin.models.model import Model
 
 TOLERANCE = 1e-4
-_CALIBRATION_IMAGES = 512
-_LEAST_INT8_AGREEMENT = 0.5  # under this the file is broken, not just coarse
 
 
 def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) -> dict[str, Any]:
@@ -42,7 +40,8 @@ def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) ->
 
         write_keras(model, path)
         return {}
-    from nin.formats.onnx import quantize, write_onnx
+    from nin.formats.onnx import write_onnx
+    from nin.inference.quantize import quantize
 
     listing = open_for(engine.card, data, Reading()) if int8 else None
     test = held_out(engine, listing, read_sketches()) if listing else None
@@ -54,11 +53,9 @@ def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) ->
                 f"The export differs from the model by {facts['largest_difference']:.2g}, so it was not kept."
             )
         if listing and test:
-            quantize(temporary, list(_calibration_batches(listing, engine.card)))
+            facts |= quantize(temporary, *_images_to_choose_on(engine, listing))
             before, after = (evaluate(one, test) for one in (engine, OnnxEngine(temporary)))
             agreement = float((before.predicted == after.predicted).reshape(after.count, -1).all(1).mean())
-            if agreement < _LEAST_INT8_AGREEMENT:
-                raise NinError(f"In int8 only {agreement:.0%} of the answers stay the same, so it was not kept.")
             facts |= {"which": after.which, "count": after.count, "agreement": agreement}
             facts |= {"accuracy": before.accuracy, "int8_accuracy": after.accuracy}
     return facts
@@ -81,8 +78,13 @@ def _probes(card: Card) -> np.ndarray:
     return np.stack([decode(image, spec.size, channels=spec.channels).pixels for image in coarse])
 
 
-def _calibration_batches(listing: Listing, card: Card) -> Iterator[np.ndarray]:
-    """Training images if the data has any, so that the test split decides nothing."""
-    split = next(iter(listing.parts))
-    images = load_split(listing, split, card).splits[split]
-    return images.take(np.argsort(images.fact("key"))[:_CALIBRATION_IMAGES]).batches(16)
+def _images_to_choose_on(engine: Engine, listing: Listing) -> tuple[Images, Images | None]:
+    """Training images if the data has any, and its validation images: a split of their own, or those of the run."""
+    card, split = engine.card, next(name for name in ("train", "val", "test") if name in listing.parts)
+    dataset = load_split(listing, split, card)
+    known = dataset.with_classes(card.classes).splits[split]
+    if "val" in listing.parts:
+        validation = load_split(listing, "val", card).with_classes(card.classes).splits["val"]
+    else:
+        validation = known.take(np.isin(known.fact("key"), engine.seen.get("val", [])))
+    return dataset.splits[split], validation

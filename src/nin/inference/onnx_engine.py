@@ -68,6 +68,11 @@ class OnnxEngine:
         """The graph's own output, as other programs will read it."""
         return self._session.run(["probabilities"], {"images": pixels})[0]
 
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        if "embedding" not in [output.name for output in self._session.get_outputs()]:
+            raise InputError(f"{self.path} was exported before ONNX files had an embedding. Export it again.")
+        return self._session.run(["embedding"], {"images": pixels})[0]
+
     def refresh(self) -> None:
         """A session cannot be changed."""
 

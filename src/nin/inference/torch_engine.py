@@ -1,4 +1,7 @@
-"""Run a model with PyTorch, in float32."""
+"""Run a model with PyTorch, in float32 unless told otherwise."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -19,8 +22,8 @@ def batch_size(card: Card, device: torch.device) -> int:
 
 
 class TorchEngine:
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self.model, self.device = model.eval(), device
+    def __init__(self, model: Model, device: torch.device, bf16: bool = False) -> None:
+        self.model, self.device, self._bf16 = model.eval(), device, bf16
         self.card, self.seen = model.card, model.seen
         self.batch_size = batch_size(model.card, device)
         self._expected = self._done = 0
@@ -35,8 +38,18 @@ class TorchEngine:
         self._expected = images
 
     def __call__(self, pixels: np.ndarray) -> Outputs:
+        with self._running(pixels) as batch:
+            logits, maps = self._folded(batch)
+        return logits.cpu().numpy(), None if maps is None else maps.cpu().numpy()
+
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        with self._running(pixels) as batch:
+            return self._folded.with_embedding(batch)[-1].cpu().numpy()
+
+    @contextmanager
+    def _running(self, pixels: np.ndarray) -> Iterator[torch.Tensor]:
         self._done += len(pixels)
         job = Job(images=max(self._expected, self._done))  # work of unknown length is taken to be half done
-        with torch.inference_mode(), full_precision(self.device), working_on(job):
-            logits, maps = self._folded(torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device))
-        return logits.cpu().numpy(), None if maps is None else maps.cpu().numpy()
+        precision = torch.autocast(self.device.type, torch.bfloat16) if self._bf16 else full_precision(self.device)
+        with torch.inference_mode(), precision, working_on(job):
+            yield torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(self.device)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import numpy as np
 from torch import Tensor, nn
 
-from nin import layers
+from nin import kernels, layers
 from nin.errors import InputError
 from nin.models.card import Card
 from nin.models.network import Network, build
@@ -34,7 +34,15 @@ class Model(nn.Module):
         return self.preprocess(pixels.permute(0, 3, 1, 2).float())
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        features = self.network.features(self.prepare(pixels))
+        return self._answers(self.network.features(self.prepare(pixels)))
+
+    def with_embedding(self, pixels: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The logits, the maps, and the mean over each image of what the class layer reads."""
+        before, rest = self.network.halves()
+        hidden = kernels.run(before, self.prepare(pixels))
+        return *self._answers(kernels.run(rest, hidden)), hidden.float().mean((2, 3))
+
+    def _answers(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
         if not self.card.architecture.has_maps:
             return self.network.head(features).float() / self.card.temperature, None
         maps = features.float() / self.card.temperature

@@ -46,6 +46,16 @@ class Network(nn.Module):
         """The last block's output."""
         return kernels.run(list(self.body), x)
 
+    def halves(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """The body's modules before the layer that makes the class maps, and the rest, if it has such a layer."""
+        modules: list[nn.Module] = []
+        for module in self.body:
+            modules += module.children() if isinstance(module, layers.MLPConv2d) else [module]
+        if (layer := self.map_layer) is None:
+            return modules, []
+        place = next(i for i, module in enumerate(modules) if layer in module.modules())
+        return modules[:place], modules[place:]
+
     def confidence_maps(self, x: Tensor) -> Tensor:
         """One map per class, which the head pools into that class's logit."""
         if not self.architecture.has_maps:
