@@ -329,7 +329,7 @@ def test_quick_is_a_fifth_of_the_default_length(tmp_path):
 @pytest.mark.parametrize(("images", "batch"), [(50_000, 1024), (30_000, 512), (2_000, 64), (300, 32)])
 def test_best_enlarges_its_batch_only_where_epochs_stay_long(images, batch):
     split = mock.MagicMock(__len__=lambda _: images, strata=lambda: np.arange(images) % 2)
-    dataset = mock.Mock(splits={"train": split})
+    dataset = mock.Mock(to_learn=split)
     dataset.name = "cifar10"
     recipe = completed(RECIPES["best"], ARCHITECTURES["nin-best"], dataset, None, False)
     assert (recipe.batch_size, recipe.epochs) == (batch, 200)

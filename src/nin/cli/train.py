@@ -19,7 +19,8 @@ def train(
     data: Data,
     out: Annotated[Path, option("A new folder for the run.", metavar="RUN")],
     recipe: Annotated[
-        str | None, option("fast (the default), quick, best, keras, keras-bn, paper, maxout, ... or a TOML file.")
+        str | None,
+        option("fast (the default), quick, sprint, best, keras, keras-bn, paper, maxout, ... or a TOML file."),
     ] = None,
     arch: Annotated[str | None, option("nin-fast (the default), nin-tiny, nin, nin-bn, ... or a TOML file.")] = None,
     epochs: Annotated[int | None, option("Passes over the training images.")] = None,
@@ -34,6 +35,8 @@ def train(
     backbone: Annotated[
         str | None, option("Build on a pretrained network: auto, or a timm name.", metavar="NAME")
     ] = None,
+    teacher: Annotated[str | None, option("Learn from this model's answers.", metavar="MODEL")] = None,
+    unlabelled: Annotated[str | None, option("More images, for the teacher to answer for.", metavar="PATH")] = None,
     resume: Annotated[bool, option("Go on from the run's last checkpoint.", "--resume")] = False,
     background: Annotated[
         str | None,
@@ -68,6 +71,8 @@ def train(
         flip=flip,
         init=init,
         backbone=backbone,
+        teacher=teacher,
+        unlabelled=unlabelled,
         resume=resume,
         background=False if no_background else background,
         recall=recall,

@@ -28,7 +28,7 @@ def augment(x: Tensor, draws: Tensor, spec: Augmentation, size: tuple[int, int] 
 def mix(x: Tensor, labels: Tensor, classes: int, draws: Tensor) -> tuple[Tensor, Tensor]:
     """Each image with a box of the one before it, and the share of its area that each class then has."""
     box = _inside(draws[:, DRAWS:], *_centres(x.shape[2:], x.device))
-    own = (labels[:, None] == torch.arange(classes, device=x.device)).float()
+    own = labels if labels.is_floating_point() else (labels[:, None] == torch.arange(classes, device=x.device)).float()
     shares = own.lerp(own.roll(1, 0), box.float().mean((2, 3)))
     return torch.where(box, x.roll(1, 0), x).contiguous(memory_format=torch.channels_last), shares
 

@@ -33,12 +33,19 @@ class Images:
     labels: np.ndarray
     channels: int
     pictures: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # by row; copies share a number
+    answers: np.ndarray | None = None  # a teacher's probabilities, to learn in place of the labels
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, index: np.ndarray) -> "Images":
-        return replace(self, rows=self.rows[index], places=self.places[index], labels=self.labels[index])
+        answers = None if self.answers is None else self.answers[index]
+        return replace(
+            self, rows=self.rows[index], places=self.places[index], labels=self.labels[index], answers=answers
+        )
+
+    def targets(self, index: np.ndarray) -> np.ndarray:
+        return self.labels[index].astype(np.int64) if self.answers is None else self.answers[index]
 
     def pixels(self, index: np.ndarray | slice) -> np.ndarray:
         return to_channels(self.store.pixels[self.rows[index]], self.channels)
@@ -96,6 +103,11 @@ class Dataset:
     origin: str
     reading: Reading
     notes: list[str]
+    taught: Images | None = None  # the training images and the unlabelled ones, with a teacher's answers
+
+    @property
+    def to_learn(self) -> Images:
+        return self.taught or self.splits["train"]
 
     def counts(self, split: str) -> np.ndarray:
         images = self.splits[split]

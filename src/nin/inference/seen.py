@@ -18,11 +18,11 @@ _SKETCH = np.dtype([(name, FACTS[name]) for name in ("key", "size", "loss", "ske
 def fingerprints(dataset: Dataset) -> dict[str, np.ndarray]:
     """Of the files, and of the training images' pixels, which stay the same when only a file's metadata changes."""
     splits = dataset.splits
-    seen: dict[str, np.ndarray] = {
-        split: np.unique(splits[split].fact("key")) for split in ("train", "val") if split in splits
-    }
+    seen = {"train": np.unique(dataset.to_learn.fact("key"))}
+    if "val" in splits:
+        seen["val"] = np.unique(splits["val"].fact("key"))
     if splits["train"].part.files:
-        seen["pixels"] = np.unique(splits["train"].fact("look"))
+        seen["pixels"] = np.unique(dataset.to_learn.fact("look"))
     return seen
 
 

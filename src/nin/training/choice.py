@@ -74,7 +74,7 @@ def _trial(request: Request, listing: Listing, team: Team) -> Trial | None:
         with computing_on(team.device, bf16):
             torch.manual_seed(plan.seed)
             model = Model.create(plan.card)
-            initialize(model, plan.recipe.init, training.splits["train"], None, team.device)
+            initialize(model, plan.recipe.init, training.to_learn, None, team.device)
             try:
                 fit(model, plan, training, team, Run(None), None, bf16)
             except LearningError:

@@ -19,7 +19,7 @@ _RESIDENT_PART = 0.4  # of a GPU's free memory, which the images may take
 
 class Batch(NamedTuple):
     pixels: Tensor
-    labels: Tensor
+    labels: Tensor  # or a teacher's probabilities
     draws: Tensor
     rates: Tensor  # the learning rate and the momentum
 
@@ -58,9 +58,7 @@ class Feed:
         index, done = index[self.share], step / plan.steps
         rates = np.array([plan.lr * value_at(plan.recipe.schedule, done), value_at(plan.recipe.momentum, done)], "f")
         pixels = self.images.pixels(index) if self._resident is None else index
-        return Batch(
-            *map(torch.from_numpy, (pixels, self.images.labels[index].astype(np.int64), draws[self.share], rates))
-        )
+        return Batch(*map(torch.from_numpy, (pixels, self.images.targets(index), draws[self.share], rates)))
 
     def batches(self, first_step: int) -> Iterator[Batch]:
         device = self.team.device

@@ -39,7 +39,7 @@ def fit(
 ) -> list[Row]:
     """Train `model` in place, from the start or from a checkpoint, and return the metrics of every epoch."""
     model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    feed, step = Feed(dataset.splits["train"], plan, team), Step(model, plan, team, bf16)
+    feed, step = Feed(dataset.to_learn, plan, team), Step(model, plan, team, bf16)
     graphed = team.device.type == "cuda" and team.size == 1 and _capturable(plan)
     advance = Graphed(step) if graphed else step
     path = KernelPath(plan, team, start, graphed)

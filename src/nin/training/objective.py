@@ -22,7 +22,7 @@ class Objective:
         self.smoothing, self.task = plan.recipe.label_smoothing, plan.card.task
 
     def loss(self, logits: Tensor, labels: Tensor, smoothed: bool = True) -> Tensor:
-        """Summed over the images."""
+        """Summed over the images. The labels may be probabilities: those of a teacher, or of mixed images."""
         smoothing = self.smoothing if smoothed else 0.0
         if self.task.is_multi_label:
             targets = labels * (1 - smoothing) + smoothing / 2
@@ -30,8 +30,11 @@ class Objective:
         return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="sum")
 
     def tally(self, loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+        """A teacher's probabilities count as their likeliest answer."""
         if self.task.is_multi_label:
-            right = ((logits > 0) == labels.bool()).all(1).sum()
+            right = ((logits > 0) == (labels >= 0.5)).all(1).sum()
+        elif labels.is_floating_point():
+            right = (logits.argmax(1) == labels.argmax(1)).sum()
         else:
             right = (logits.argmax(1) == labels).sum()
         return torch.stack([loss, right.float(), loss.new_full((), len(labels))])

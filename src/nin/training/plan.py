@@ -28,6 +28,7 @@ class Plan(Record, frozen=True, kw_only=True):
     images: int  # to train on
     data: str  # the data's fingerprint
     init: str | None = None  # the fingerprint of the model that it starts from
+    teacher: str | None = None  # the fingerprint of the model that teaches it, and of the images that it is shown
     reading: Reading = Reading(first_release=True)
 
     @property
@@ -109,7 +110,7 @@ def whole_patches(size: Size) -> Size:
 
 
 def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool | None, fine_tuning: bool) -> Recipe:
-    images, counts = len(dataset.splits["train"]), np.bincount(dataset.splits["train"].strata())
+    images, counts = len(dataset.to_learn), np.bincount(dataset.to_learn.strata())
     seen, fewest, most = (5_000, 4, 20) if spec.backbone else (36_000, 20, 100)
     seen = recipe.images_seen or seen
     if recipe.images_seen:

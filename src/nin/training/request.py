@@ -1,7 +1,7 @@
 """From what the user asked for, and the data, to a plan."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from nin.tasks.task import Task
 from nin.training.plan import Plan, choose_size, completed, whole_patches
 from nin.training.recipe import Recipe
 from nin.training.recipes import RECIPES, find_recipe
+from nin.training.teacher import Teacher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +40,14 @@ class Request:
     flip: bool | None
     seed: int | None
     background: str | bool | None = None  # False for none
+    teacher: Teacher | None = None
 
     def __post_init__(self) -> None:
         networks = {"--arch": self.arch, "--init": self.source, "--backbone": self.backbone}
         if len(given := [option for option, value in networks.items() if value]) > 1:
             raise InputError(f"{given[0]} and {given[1]} each choose the network. Give only one.")
+        if self.teacher and self.backbone:
+            raise InputError("--teacher trains a network of nin's own, so it takes no --backbone. Give only one.")
         if self.seed is not None and not (isinstance(self.seed, (int, np.integer)) and 0 <= self.seed < 2**63):
             raise InputError(f"The seed must be a whole number from 0 up, not {self.seed!r}.")
         self._architecture(self._recipe(None, None), None)
@@ -62,6 +66,8 @@ class Request:
         """What is left out, or given only by name, comes from the plan of a run that is being resumed."""
         if "train" not in listing.parts:
             raise InputError(f"The data has no training split, only {some(listing.parts)}. Pass the whole set.")
+        if earlier and earlier.teacher and not self.teacher:
+            raise InputError("This run has a teacher. Repeat its --teacher, and its --unlabelled if it had any.")
         recipe, source = self._recipe(listing.name, earlier), self.source
         spec = self._architecture(recipe, earlier, self.looks_for_things(listing))
         size = self._size(listing, spec, earlier, device)
@@ -89,13 +95,19 @@ class Request:
             dimmest=dataset.tones.dimmest,
             backdrop=dataset.tones.backdrop,
         )
+        flip, lesson = self.flip, self.teacher.lesson(dataset) if self.teacher else None
+        if lesson:
+            dataset = replace(dataset, taught=lesson.images)
+            if flip is None and lesson.allows_mirrors and not (earlier or recipe.augmentation):
+                flip = True
         plan = Plan(
             card=card,
-            recipe=completed(recipe.replace(arch=spec.name, val=val), spec, dataset, self.flip, source is not None),
+            recipe=completed(recipe.replace(arch=spec.name, val=val), spec, dataset, flip, source is not None),
             seed=int(self.seed) if self.seed is not None else earlier.seed if earlier else 0,
-            images=len(dataset.splits["train"]),
+            images=len(dataset.to_learn),
             data=dataset.fingerprint(),
             init=checksum(source.state_dict()) if source else None,
+            teacher=lesson.fingerprint if lesson else None,
             reading=listing.reading,
         )
         check_size(spec.replace(size=plan.size_at(0)))
@@ -133,7 +145,9 @@ class Request:
             return "frozen" if spec.taps else "finetune"
         if spec is None and self.arch:
             spec = find_architecture(self.arch)
-        return "detail" if spec and spec.for_detail else "fast"
+        if spec and spec.for_detail:
+            return "detail"
+        return "taught" if self.teacher and (spec is None or spec.has_maps) else "fast"
 
     def _architecture(self, recipe: Recipe, earlier: Plan | None, for_detail: bool = False) -> Architecture:
         if self.source:

@@ -1,10 +1,12 @@
 """`nin.train`: from data and options to a finished run."""
 
 import errno
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,8 @@ from nin.training.plan import Plan
 from nin.training.recipe import Recipe
 from nin.training.request import Request
 from nin.training.run import Run
+from nin.training.side_by_side import side_by_side
+from nin.training.teacher import Teacher
 
 PathLike = str | os.PathLike
 
@@ -59,6 +63,8 @@ def train(
     flip: bool | None = None,
     init: PathLike | None = None,
     backbone: str | None = None,
+    teacher: PathLike | None = None,
+    unlabelled: Any = None,
     resume: bool = False,
     background: str | bool | None = None,
     recall: float | None = None,
@@ -75,6 +81,8 @@ def train(
     """
     if isinstance(labels, os.PathLike) or (isinstance(labels, str) and re.fullmatch(r"runs?([/\\].*)?|.*/", labels)):
         raise InputError(f"The second argument gives the labels. Name the run's folder: out={str(labels)!r}.")
+    if unlabelled is not None and teacher is None:
+        raise InputError("Unlabelled images need a model to answer for them. Add --teacher MODEL.")
     data, column = with_labels(data, labels)
     reading = Reading.of(
         labels=column,
@@ -100,6 +108,8 @@ def train(
         finished = team.from_leader(lambda: run.claim(resume))
         earlier = team.from_leader(run.earlier_plan)
         listing = open_source(data, reading.over(earlier.reading) if earlier else reading)
+        if teacher is not None:
+            request = replace(request, teacher=Teacher(teacher, unlabelled, team.device))
         request, reason = Choice(request) if earlier else choose_network(request, listing, team)
         plan, dataset = request.resolve(listing, earlier, team.from_leader(run.held_out), team.device)
         if earlier:
@@ -109,13 +119,11 @@ def train(
             return classifier.load(str(run.folder), str(team.device))
         if plan.batch_size < 2 * team.size:
             raise InputError(f"{team.size} processes need a --batch-size of at least {2 * team.size}.")
-        return _carry_out(plan, dataset, request.source, team, run, reason)
+        return _carry_out(plan, dataset, request, team, run, reason)
 
 
-def _carry_out(
-    plan: Plan, dataset: Dataset, source: Model | None, team: Team, run: Run, reason: str | None
-) -> Classifier:
-    inspection = inspect_dataset(dataset)
+def _carry_out(plan: Plan, dataset: Dataset, request: Request, team: Team, run: Run, reason: str | None) -> Classifier:
+    inspection, source = inspect_dataset(dataset), request.source
     start = team.from_leader(run.restore)
     bf16 = trains_in_bf16(plan, team.device, start)
     processes = f" x {team.size}" if team.size > 1 else ""
@@ -126,7 +134,7 @@ def _carry_out(
         model = Model.create(plan.card)
         is_frozen = bool(plan.card.architecture.taps)
         if is_frozen or not start:  # a frozen backbone is in no checkpoint
-            initialize(model, plan.recipe.init, dataset.splits["train"], source, team.device)
+            initialize(model, plan.recipe.init, dataset.to_learn, source, team.device)
         if start:
             log.info(f"Resuming from step {start.step:,} of {plan.steps:,}.")
         else:
@@ -144,7 +152,11 @@ def _carry_out(
         model.card, model.seen = team.from_leader(
             lambda: finish(model, plan, dataset, inspection, history, made, source, run.folder, team.device)
         )
-    return Classifier(TorchEngine(model, team.device), history, sketches_of(dataset.splits["train"]))
+    engine = TorchEngine(model, team.device)
+    if request.teacher and team.leads and log.isEnabledFor(logging.INFO):
+        for line in side_by_side(request.teacher, engine, dataset):
+            log.info(line)
+    return Classifier(engine, history, sketches_of(dataset.splits["train"]))
 
 
 def _introduce(inspection: Inspection, choices: dict[str, str]) -> None:
