@@ -65,21 +65,37 @@ class Backbone(nn.Module):
 
 
 class FrozenBackbone(Backbone):
-    """Some inner layers of a vision transformer, as maps with a cell for each patch, standardised. It never trains."""
+    """A vision transformer's tokens, as maps with a cell for each patch, standardised. It never trains."""
 
+    patch: int
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, name: str, in_channels: int, size: tuple[int, int], taps: tuple[int, ...]) -> None:
-        super().__init__(name, in_channels, img_size=size, features_only=True, out_indices=taps)
+    def _freeze(self, patch: int, width: int) -> None:
         self.requires_grad_(False)
-        self.patch = self.net.feature_info.reduction()[0]
-        width = sum(self.net.feature_info.channels())
+        self.patch = patch
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("deviation", torch.ones(width))
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
+
+    def output_shape(self, channels: int, size: tuple[int, int]) -> tuple[int, tuple[int, int]]:
+        if size[0] % self.patch or size[1] % self.patch:
+            raise InputError(f"{self.name} needs a size whose sides are multiples of {self.patch}.")
+        return len(self.mean), (size[0] // self.patch, size[1] // self.patch)
+
+    def fit(self, batches: Iterable[Tensor]) -> None:
+        """Measure the mean and the deviation."""
+        raise NotImplementedError
+
+
+class TappedBackbone(FrozenBackbone):
+    """Some inner layers, side by side."""
+
+    def __init__(self, name: str, in_channels: int, size: tuple[int, int], taps: tuple[int, ...]) -> None:
+        super().__init__(name, in_channels, img_size=size, features_only=True, out_indices=taps)
+        self._freeze(self.net.feature_info.reduction()[0], sum(self.net.feature_info.channels()))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((self._raw(x) - self.mean[:, None, None]) / self.deviation[:, None, None]).clamp(-REACH, REACH)
@@ -87,13 +103,56 @@ class FrozenBackbone(Backbone):
     def _raw(self, x: Tensor) -> Tensor:
         return torch.cat(self.net(x), 1).float()
 
-    def output_shape(self, channels: int, size: tuple[int, int]) -> tuple[int, tuple[int, int]]:
-        if size[0] % self.patch or size[1] % self.patch:
-            raise InputError(f"{self.name} needs a size whose sides are multiples of {self.patch}.")
-        return len(self.mean), (size[0] // self.patch, size[1] // self.patch)
-
     @torch.no_grad()
     def fit(self, batches: Iterable[Tensor]) -> None:
         cells = torch.cat([self._raw(x) for x in batches])
         self.mean.copy_(cells.mean((0, 2, 3)))
         self.deviation.copy_(cells.std((0, 2, 3), correction=0) + 1e-3)
+
+
+class AttendingBackbone(FrozenBackbone):
+    """Each cell carries the class token too, and counts for as much as that token attends to it in the last layer.
+
+    The class token knows best what an image shows, but not where, and late layers spread that knowledge over every
+    patch. Its attention knows where. The mean of these cells is thus a good summary, and each one's share in it points.
+    """
+
+    def __init__(self, name: str, in_channels: int, size: tuple[int, int], taps: tuple[int, ...]) -> None:
+        super().__init__(name, in_channels, img_size=size)
+        self.taps = taps
+        self._freeze(self.net.patch_embed.patch_size[0], (1 + len(taps)) * self.net.embed_dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens, weights = self._tokens_and_weights(x)
+        cells = (tokens - self.mean) / self.deviation * weights
+        return cells.unflatten(1, (x.shape[2] // self.patch, x.shape[3] // self.patch)).permute(0, 3, 1, 2)
+
+    def _tokens_and_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A row for each patch. An image's weights have a mean of 1."""
+        vit, last = self.net, max(self.taps)
+        wanted = sorted({*self.taps, last - 1})
+        found = vit.forward_intermediates(
+            x, indices=wanted, return_prefix_tokens=True, output_fmt="NLC", intermediates_only=True
+        )
+        patches = {layer: own for layer, (own, _) in zip(wanted, found, strict=True)}
+        summaries = {layer: prefix[:, :1] for layer, (_, prefix) in zip(wanted, found, strict=True)}
+        parts = [summaries[last].expand_as(patches[last]), *(patches[layer] for layer in self.taps)]
+        tokens = torch.cat([vit.norm(part) for part in parts], 2)
+        attention = _attention(vit.blocks[last], summaries[last - 1], patches[last - 1])
+        return tokens.float(), attention.float() * tokens.shape[1]
+
+    @torch.no_grad()
+    def fit(self, batches: Iterable[Tensor]) -> None:
+        """One deviation serves all the features, since a few labels do best with the proportions that they have."""
+        pairs = map(self._tokens_and_weights, batches)
+        pooled = torch.cat([(tokens * weights).mean(1) for tokens, weights in pairs])
+        self.mean.copy_(pooled.mean(0))
+        self.deviation.fill_((pooled - self.mean).square().mean().sqrt() + 1e-3)
+
+
+def _attention(block: Any, summary: Tensor, patches: Tensor) -> Tensor:
+    """That of a transformer block's class token, over the patches, as the mean of its heads."""
+    heads = block.attn.num_heads
+    query = block.attn.qkv(block.norm1(summary)).unflatten(2, (3, heads, -1))[:, :, 0]
+    keys = block.attn.qkv(block.norm1(patches)).unflatten(2, (3, heads, -1))[:, :, 1]
+    return ((query * keys).sum(3) * block.attn.scale).softmax(1).mean(2, keepdim=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nin import kernels, layers
 from nin.errors import InputError
 from nin.layers.lopsided import LopsidedAvgPool2d, LopsidedMaxPool2d
-from nin.models.backbone import Backbone, FrozenBackbone
+from nin.models.backbone import AttendingBackbone, Backbone, TappedBackbone
 from nin.models.spec import Architecture, Block, Norm, Pool, parse_size, slide
 from nin.models.table import adapted, find_architecture
 
@@ -117,7 +117,8 @@ def _body(spec: Architecture) -> tuple[OrderedDict[str, nn.Module], int, tuple[i
         channels, size = 2 * components, slide(size, stem.window, stem.stride)
     if spec.backbone:
         if spec.taps:
-            backbone: Backbone = FrozenBackbone(spec.backbone, channels, size, spec.taps)
+            kind = AttendingBackbone if spec.attends else TappedBackbone
+            backbone: Backbone = kind(spec.backbone, channels, size, spec.taps)
         else:
             backbone = Backbone(spec.backbone, channels)
         body["backbone"] = backbone

@@ -81,6 +81,9 @@ class Block(Record, frozen=True, kw_only=True):
         return slide(size, self.window, self.stride, padding)
 
 
+LINEAR_CLASSES = Block(window=1, widths=("classes",), linear_output=True)
+
+
 class Norm(Record, frozen=True, kw_only=True):
     """Batch norm before every ReLU of the mlpconv blocks, in PyTorch's terms."""
 
@@ -119,6 +122,7 @@ class Architecture(Record, frozen=True, kw_only=True):
     stem: Stem | None = None
     backbone: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.]+\Z")] | None = None  # a timm network before the first block
     taps: Annotated[tuple[Padding, ...], Meta(max_length=8)] = ()  # its inner layers to use, frozen, and not its last
+    attends: bool = False  # with `taps`: each cell is weighted by the class token's attention, and carries that token
     input_dropout: Fraction = 0.0
     for_detail: bool = False  # images keep their pixels, up to as many as `size` has, and its recipe is `detail`
     # The input and the classes that it is built for when none are given.
@@ -131,6 +135,12 @@ class Architecture(Record, frozen=True, kw_only=True):
             raise ValueError('global average pooling needs a map per class: end the last block\'s widths in "classes"')
         if self.taps and not self.backbone:
             raise ValueError("`taps` are for a backbone")
+        if self.attends and not (self.taps and self.is_linear):
+            raise ValueError("`attends` needs `taps`, and after them only a linear class layer and the mean")
+
+    @property
+    def is_linear(self) -> bool:
+        return self.blocks == (LINEAR_CLASSES,) and self.head.kind == "gap"
 
     @property
     def has_maps(self) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nin.errors import InputError, unknown
-from nin.models.spec import Architecture, Block, Head, Norm, Pool, Stem
+from nin.models.spec import LINEAR_CLASSES, Architecture, Block, Head, Norm, Pool, Stem
 from nin.records import read_toml
 from nin.tasks.task import Task
 
@@ -71,13 +71,15 @@ _DETAIL = Architecture(
 AUTO = "auto"
 _DINO = "vit_small_patch14_dinov2.lvd142m"  # DINOv2, under Apache-2.0. Its middle layers hold texture, its last objects
 _DINO_FOR_OBJECTS = Architecture(
+    name=_DINO, backbone=_DINO, taps=(7, 11), attends=True, blocks=(LINEAR_CLASSES,), size=(224, 224)
+)
+_DINO_FOR_DETAIL = Architecture(
     name=_DINO,
     backbone=_DINO,
-    taps=(7, 11),
+    taps=(3, 7),
     blocks=(Block(window=1, widths=(128, "classes"), linear_output=True),),
-    size=(224, 224),
+    size=(378, 378),
 )
-_DINO_FOR_DETAIL = _DINO_FOR_OBJECTS.replace(taps=(3, 7), size=(378, 378))
 
 _TABLE = (
     *_MODERN,
@@ -146,7 +148,7 @@ def adapted(
 
 def can_find_things(spec: Architecture) -> bool:
     """Whether its maps can fall below zero, as they must to say that something is absent."""
-    return spec.has_maps and spec.blocks[-1].linear_output
+    return spec.has_maps and spec.blocks[-1].linear_output and not spec.attends
 
 
 def for_task(spec: Architecture, task: Task) -> Architecture:
@@ -156,6 +158,8 @@ def for_task(spec: Architecture, task: Task) -> Architecture:
     *first, last = spec.blocks
     if not spec.has_maps or last.kind != "mlpconv":
         raise InputError(f"To say what is present, a network must end in an mlpconv's maps, and {spec.name} does not.")
+    if spec.attends:
+        raise InputError(f"This {spec.name} was made to tell objects apart. For what is present, use --backbone auto.")
     head = Head(kind="odds", blank=task.background)
     return spec.replace(blocks=(*first, last.replace(linear_output=True)), head=head)
 

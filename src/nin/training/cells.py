@@ -36,7 +36,9 @@ def on_cells(whole: Job, device: torch.device, bf16: bool) -> Job:
     spec, backbone = model.card.architecture, model.network.body.backbone
     assert isinstance(backbone, FrozenBackbone)
     channels, size = backbone.output_shape(spec.channels, spec.size)
-    head_spec = spec.replace(backbone=None, taps=(), size=size, channels=channels)
+    if spec.is_linear:  # the mean may then come first
+        size = (1, 1)
+    head_spec = spec.replace(backbone=None, taps=(), attends=False, size=size, channels=channels)
     with torch.random.fork_rng([]):
         head = Model(model.card.replace(architecture=head_spec), Network(head_spec))
     head.network.body = nn.Sequential(
@@ -53,7 +55,17 @@ def on_cells(whole: Job, device: torch.device, bf16: bool) -> Job:
             for pixels in images.batches(batch_size(model.card, device)):
                 with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bf16):
                     cells = backbone(model.prepare(torch.from_numpy(pixels).to(device)))
-                yield (cells * _STEPS_A_DEVIATION + _MIDDLE).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+                if spec.is_linear:
+                    cells = cells.mean((2, 3), keepdim=True)
+                yield (
+                    (cells * _STEPS_A_DEVIATION + _MIDDLE)
+                    .round()
+                    .clamp(0, 255)
+                    .byte()
+                    .permute(0, 2, 3, 1)
+                    .cpu()
+                    .numpy()
+                )
                 advance(len(pixels))
 
         splits = {}
@@ -61,5 +73,6 @@ def on_cells(whole: Job, device: torch.device, bf16: bool) -> Job:
             store = Store(
                 gathered(cells_of(images), (len(images), *size, channels)), images.store.facts[images.rows], {}
             )
-            splits[name] = replace(images, store=store, rows=np.arange(len(images)), channels=channels)
+            rows = np.arange(len(images))
+            splits[name] = replace(images, store=store, rows=rows, pictures=images.picture_numbers(), channels=channels)
     return Job(head, plan.replace(card=head.card), replace(dataset, splits=splits, size=size, channels=channels))

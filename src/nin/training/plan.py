@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from nin.console import log
 from nin.data.augment_spec import Augmentation
 from nin.data.dataset import Dataset, working_size
 from nin.data.images.decode import Size
@@ -72,7 +73,7 @@ class Plan(Record, frozen=True, kw_only=True):
         task = {"Task": self.card.task.describe(self.card.classes)} if self.card.task.is_presence else {}
         network = f"{spec.name} on whole images at {spec.size[0]}x{spec.size[1]}, {spec.channels} channel(s)"
         if spec.taps:
-            network += f", frozen, under an mlpconv on its layers {' and '.join(str(tap + 1) for tap in spec.taps)}"
+            network += f", frozen, read at its layers {' and '.join(str(tap + 1) for tap in spec.taps)}"
         return task | {
             "Network": f"{network}, since {reason}" if reason else network,
             "Recipe": f"{self.recipe.name}: {self.epochs} epochs, batch {self.batch_size}, {self.recipe.optimizer} "
@@ -87,7 +88,8 @@ def choose_size(typical: Size, spec: Architecture, images: int, device: torch.de
     meant = round(math.sqrt(spec.size[0] * spec.size[1]))
     if spec.taps:  # a patch is coarse, so small things are enlarged, as far as the time allows
         affordable = math.sqrt(_cell_budget(device) / images) * _PATCH
-        side = round(max(9 * _PATCH, min(1.5 * math.sqrt(typical[0] * typical[1]), meant, affordable)))
+        useful = meant if spec.attends else min(1.5 * math.sqrt(typical[0] * typical[1]), meant)
+        side = round(max(9 * _PATCH, min(useful, affordable)))
         return whole_patches(working_size(typical, side, side, _PATCH))
     if spec.for_detail:  # which enlarging would not add
         return working_size(typical, 1, meant)
@@ -132,6 +134,10 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
     known = NAMED_SETS.get(dataset.name or "")
     augmentation = recipe.augmentation or _augmentation(epochs, images, known is not None)
     flip = augmentation.flip if flip is None else flip
+    if spec.taps:
+        if flip:
+            log.warning("A frozen backbone sees each image once, as it is, so --flip is not used.")
+        flip = False
     augmentation = augmentation.replace(flip=bool(known and known.flip) if flip is None else flip)
     if augmentation.mix and spec.head.kind == "odds":
         if recipe.augmentation:

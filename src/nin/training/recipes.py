@@ -120,6 +120,7 @@ _TABLE = (
     _DETAIL,
     _FINETUNE,
     _FROZEN,
+    _FROZEN.replace(name="probe", optimizer="sgd", lr=1e-4, images_seen=2_000, usual_batch=64, weight_decay=0.0),
     _KERAS,
     _KERAS.replace(name="keras-bn", arch="nin-bn"),
     _PAPER,

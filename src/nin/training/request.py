@@ -68,8 +68,9 @@ class Request:
             raise InputError(f"The data has no training split, only {some(listing.parts)}. Pass the whole set.")
         if earlier and earlier.teacher and not self.teacher:
             raise InputError("This run has a teacher. Repeat its --teacher, and its --unlabelled if it had any.")
-        recipe, source = self._recipe(listing.name, earlier), self.source
-        spec = self._architecture(recipe, earlier, self.looks_for_things(listing))
+        for_detail = self.looks_for_things(listing)
+        recipe, source = self._recipe(listing.name, earlier, for_detail), self.source
+        spec = self._architecture(recipe, earlier, for_detail)
         size = self._size(listing, spec, earlier, device)
         check_size(adapted(spec, size, classes=max(2, len(listing.classes))))
         dataset = load(listing, size, spec.channels if source else None, earlier.card.tones if earlier else None)
@@ -133,14 +134,18 @@ class Request:
                 classes = classes[:background] + classes[background + 1 :]
         return classes, Task(kind="labels")
 
-    def _recipe(self, dataset: str | None, earlier: Plan | None) -> Recipe:
-        recipe = find_recipe(self.recipe or self._usual_recipe(), dataset)
+    def _recipe(self, dataset: str | None, earlier: Plan | None, for_detail: bool = False) -> Recipe:
+        recipe = find_recipe(self.recipe or self._usual_recipe(for_detail), dataset)
         if earlier and (self.recipe is None or (self.recipe in list(RECIPES) and recipe.name == earlier.recipe.name)):
             recipe = earlier.recipe
         return recipe.replace(**{name: value for name, value in self.changes.items() if value is not None}).checked()
 
-    def _usual_recipe(self) -> str:
-        spec = on_backbone(self.backbone) if self.backbone else self.source.card.architecture if self.source else None
+    def _usual_recipe(self, for_detail: bool) -> str:
+        spec = self.source.card.architecture if self.source else None
+        if self.backbone:
+            spec = on_backbone(self.backbone, for_detail)
+        if spec and spec.attends:
+            return "probe"
         if spec and spec.backbone:
             return "frozen" if spec.taps else "finetune"
         if spec is None and self.arch:

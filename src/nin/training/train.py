@@ -39,6 +39,7 @@ from nin.training.path import computing_on, trains_in_bf16
 from nin.training.plan import Plan
 from nin.training.recipe import Recipe
 from nin.training.request import Request
+from nin.training.ridge import solve_class_layer
 from nin.training.run import Run
 from nin.training.side_by_side import side_by_side
 from nin.training.teacher import Teacher
@@ -143,12 +144,16 @@ def _carry_out(plan: Plan, dataset: Dataset, request: Request, team: Team, run: 
         job = Job(model, plan, dataset)
         if is_frozen:
             job = on_cells(job, team.device, bf16)
+        made = plan.describe(reason)
+        solved = None
+        if plan.card.architecture.attends:
+            solved = solve_class_layer(job.model, job.dataset.splits["train"], plan.recipe.balance)
         history = fit(*job, team, run if team.leads else Run(None), start, bf16)
         model.network.zero_grad()
-        made = plan.describe(reason) | {
-            "Device": hardware,
-            "Software": f"nin {__version__}, PyTorch {torch.__version__}",
-        }
+        if solved:
+            made["Cross-validation"] = solved
+            log.info(f"Cross-validation: {solved}")
+        made |= {"Device": hardware, "Software": f"nin {__version__}, PyTorch {torch.__version__}"}
         model.card, model.seen = team.from_leader(
             lambda: finish(model, plan, dataset, inspection, history, made, source, run.folder, team.device)
         )
