@@ -5,7 +5,7 @@ PYTHON ?= python3
 demo: .venv/installed
 	.venv/bin/nin demo
 
-test: .venv-test/installed
+test: .venv-test/fetched
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
@@ -19,4 +19,9 @@ test: .venv-test/installed
 .venv-test/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-test
 	.venv-test/bin/pip install --editable ".[dev]"
+	touch $@
+
+# The tests of demo.html need its runtime, and use no network themselves.
+.venv-test/fetched: .venv-test/installed src/nin/inference/web/runtime.py
+	NIN_CACHE=.venv-test/nin-cache .venv-test/bin/python -c "from nin.inference.web import runtime; runtime.archive()"
 	touch $@

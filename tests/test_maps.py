@@ -90,3 +90,11 @@ def test_a_dense_head_predicts_but_has_no_maps(tmp_path):
     assert nin.load(path).predict(image)[0].maps is None
     outcome = cli("explain", path, image, "--out", tmp_path / "maps")
     assert outcome.code == 2 and "dense layers" in outcome.err and not (tmp_path / "maps").exists()
+
+
+@pytest.mark.parametrize("place", [16, 21, 40, 60, 75, 80])
+def test_a_sharp_peak_lies_where_two_cells_share_a_thing_even_at_the_edge(place):
+    centres = np.array([16, 48, 80])
+    line = 3 + (1 - np.abs(centres - place - 0.01) / 32).clip(min=0)
+    placement = Placement(Grid(offset=(16, 16), stride=32, field=400, sharp=True), (96, 96), (96, 96))
+    assert placement.peak(np.outer(line, line)) == (place, place)

@@ -15,13 +15,13 @@ from nin.errors import InputError
 def export(
     model: Model,
     file: Annotated[
-        Path, Argument(metavar="FILE", help="Its name gives the format: .onnx, .h5 (Keras) or .safetensors.")
+        Path, Argument(metavar="FILE", help="Its name gives the format: .onnx, .html, .h5 (Keras) or .safetensors.")
     ],
     int8: Annotated[bool, option("Quantise the ONNX file. Needs --data.", "--int8")] = False,
     data: Annotated[str | None, option("Images to measure ranges and the change in accuracy on.")] = None,
     json: Json = False,
 ) -> None:
-    """Write a model as ONNX or for Keras."""
+    """Write a model as ONNX, as a page that runs it, or for Keras."""
     check_output(file, model, [data] if data else [], lambda path: path.name != "checkpoint.safetensors")
     facts = nin.load(model, "cpu").export(file, int8=int8, data=data)
     if json:

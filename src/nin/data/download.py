@@ -1,7 +1,8 @@
-"""Fetch a named set into the cache: with retries, from where the last try stopped, and from a second host."""
+"""Fetch files into the cache: with retries, from where the last try stopped, and from a second host."""
 
 import time
 import urllib.request
+from collections.abc import Sequence
 from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
@@ -21,10 +22,17 @@ _MOST_BYTES = 4 << 30  # SVHN's largest file has 1.3 GB
 
 def download(name: str) -> Path:
     """The set's folder in the cache, after fetching whichever of its files is missing or damaged."""
-    known, home = NAMED_SETS[name], cache_folder("downloads", name)
-    folders = {home: Host(known.address, known.files)}
-    if known.second_host:  # its files may be in another format, so they lie apart
-        folders[home.with_name(f"{name}-second")] = known.second_host
+    known = NAMED_SETS[name]
+    hosts = [Host(known.address, known.files)]
+    if known.second_host:
+        hosts.append(known.second_host)
+    return download_from(hosts, name, remedy=", or pass the path of a local copy")
+
+
+def download_from(hosts: Sequence[Host], name: str, remedy: str = "") -> Path:
+    """A second host's files may be in another format, so they lie apart."""
+    home = cache_folder("downloads", name)
+    folders = dict(zip((home, home.with_name(f"{name}-second")), hosts, strict=False))
     failures = []
     with FileLock(home / ".lock"):
         complete_first = sorted(folders, key=lambda folder: not _has_all(folder, folders[folder]))
@@ -32,8 +40,7 @@ def download(name: str) -> Path:
             if (failure := _fetch_all(folders[folder], folder)) is None:
                 return folder
             failures.append(failure)
-    remedy = f"Fetch it another way and put it in {home}, or pass the path of a local copy."
-    raise InputError(" ".join([*failures, remedy]))
+    raise InputError(" ".join([*failures, f"Fetch it another way and put it in {home}{remedy}."]))
 
 
 def _has_all(folder: Path, host: Host) -> bool:

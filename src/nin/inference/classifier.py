@@ -251,7 +251,7 @@ class Classifier:
         return Path(path)
 
     def export(self, path: str | os.PathLike, *, int8: bool = False, data: Any = None) -> dict[str, Any]:
-        """Write `.onnx`, `.h5` or `.safetensors`, and return what was checked. `int8` quantises ONNX on `data`."""
+        """Write `.onnx`, `.html`, `.h5` or `.safetensors`, and return what was checked. `int8` quantises on `data`."""
         from nin.inference.export import export
 
         self._catch_up()

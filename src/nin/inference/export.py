@@ -1,5 +1,6 @@
 """Export a model, and check the file against it before keeping it."""
 
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from nin.data.images.decode import decode
 from nin.data.listing import Listing
 from nin.data.reading import Reading
 from nin.errors import InputError, NinError
-from nin.files import replacing
+from nin.files import replacing, write_whole
 from nin.inference.engine import Engine
 from nin.inference.evaluation import evaluate, held_out, load_split, open_for
 from nin.inference.onnx_engine import OnnxEngine
@@ -26,10 +27,12 @@ TOLERANCE = 1e-4
 def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) -> dict[str, Any]:
     """`engine` runs `model`."""
     suffix = path.suffix.lower()
-    if suffix not in (".onnx", ".h5", ".safetensors"):
-        raise InputError(f"Cannot tell a format from the name {path}. End it in .onnx, .h5 or .safetensors.")
-    if int8 != (data is not None) or (int8 and suffix != ".onnx"):
-        raise InputError("--int8 and --data go together, for an .onnx file: quantising needs images to measure.")
+    if suffix not in (".onnx", ".html", ".h5", ".safetensors"):
+        raise InputError(f"Cannot tell a format from the name {path}. End it in .onnx, .html, .h5 or .safetensors.")
+    if int8 != (data is not None) or (int8 and suffix not in (".onnx", ".html")):
+        raise InputError("--int8 and --data go together, for .onnx or .html: quantising needs images to measure.")
+    if suffix == ".html":
+        return _export_page(model, engine, path, data)
     if suffix == ".safetensors":
         from nin.formats.safetensors import save_model
 
@@ -40,10 +43,28 @@ def export(model: "Model", engine: Engine, path: Path, int8: bool, data: Any) ->
 
         write_keras(model, path)
         return {}
+    return _export_onnx(model, engine, path, data)
+
+
+def _export_page(model: "Model", engine: Engine, path: Path, data: Any) -> dict[str, Any]:
+    from nin.inference.web.page import check_fits_a_page, page
+    from nin.inference.web.runtime import load_runtime
+
+    check_fits_a_page(engine.card)
+    runtime = load_runtime()
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "model.onnx")
+        facts = _export_onnx(model, engine, file, data)
+        write_whole(path, page(engine.card, file.read_bytes(), runtime))
+    return facts
+
+
+def _export_onnx(model: "Model", engine: Engine, path: Path, data: Any) -> dict[str, Any]:
+    """With `data`, in int8."""
     from nin.formats.onnx import write_onnx
     from nin.inference.quantize import quantize
 
-    listing = open_for(engine.card, data, Reading()) if int8 else None
+    listing = open_for(engine.card, data, Reading()) if data is not None else None
     test = held_out(engine, listing, read_sketches()) if listing else None
     with replacing(path) as temporary:
         write_onnx(model, temporary)

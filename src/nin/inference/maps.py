@@ -11,8 +11,8 @@ from nin.models.card import Grid
 
 _TILE = 512  # pixels a side, margins apart
 _MAX_TILE = 2048
-_ODDS_DEPTH = 6.0  # under a map's peak, where a cell's odds no longer count
-_ABSENT_HEAT = 0.2
+ODDS_DEPTH = 6.0  # under a map's peak, where a cell's odds no longer count
+ABSENT_HEAT = 0.2
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,13 @@ class Placement:
         return maps
 
     def peak(self, values: np.ndarray) -> tuple[int, int]:
-        """The pixel (x, y) of the map's summit, found between cells by a parabola through the highest one."""
+        """The pixel (x, y) of the map's summit, found between cells from the highest one and its neighbours."""
         row, column = np.unravel_index(values.argmax(), values.shape)
         y, x = self._summit(0, values[:, column], int(row)), self._summit(1, values[row], int(column))
         return x, y
 
     def _summit(self, axis: int, line: np.ndarray, i: int) -> int:
-        shift = 0.0
-        if 0 < i < len(line) - 1 and (curvature := line[i - 1] - 2 * line[i] + line[i + 1]) < 0:
-            shift = (line[i - 1] - line[i + 1]) / (2 * curvature)
+        shift = _to_centre_of_mass(line, i) if self.grid.sharp else _to_top_of_parabola(line, i)
         place = np.interp(i + shift, np.arange(len(line)), self.centres(axis, len(line)))
         return int(np.clip(place, 0, self.size[axis] - 1))
 
@@ -54,7 +52,7 @@ class Placement:
         """(x0, y0, x1, y1), ends excluded, around the cells that join the peak and are over half as high."""
         high = values >= (values.max() + values.min()) / 2
         if are_odds:
-            high &= values >= values.max() - _ODDS_DEPTH / 2
+            high &= values >= values.max() - ODDS_DEPTH / 2
         region, queue = set(), [tuple(map(int, np.unravel_index(values.argmax(), values.shape)))]
         while queue:
             y, x = cell = queue.pop()
@@ -69,6 +67,19 @@ class Placement:
         return spans[1][0], spans[0][0], spans[1][1], spans[0][1]
 
 
+def _to_top_of_parabola(line: np.ndarray, i: int) -> float:
+    if 0 < i < len(line) - 1 and (curvature := line[i - 1] - 2 * line[i] + line[i + 1]) < 0:
+        return (line[i - 1] - line[i + 1]) / (2 * curvature)
+    return 0.0
+
+
+def _to_centre_of_mass(line: np.ndarray, i: int) -> float:
+    """Of the highest cell and its higher neighbour, above the lower one. Beyond the edge, the map is at its lowest."""
+    before, top, after = np.pad(line, 1, constant_values=line.min())[i : i + 3]
+    mass = top + max(before, after) - 2 * min(before, after)
+    return (after - before) / mass if mass > 0 else 0.0
+
+
 def heat(maps: np.ndarray) -> np.ndarray:
     """All classes on one scale: 0 at or under the mean of all the maps, and 1 at their highest point."""
     mean = maps.mean()
@@ -78,8 +89,8 @@ def heat(maps: np.ndarray) -> np.ndarray:
 def heat_of_odds(maps: np.ndarray, strengths: np.ndarray) -> np.ndarray:
     """Each label against its own peak. Under a strength of 1 it is absent, and stays cold."""
     below = maps - maps.max((1, 2), keepdims=True)
-    scales = np.where(strengths >= 1, 1, _ABSENT_HEAT * strengths).astype(np.float32)
-    return (1 + below / _ODDS_DEPTH).clip(0, 1) * scales[:, None, None]
+    scales = np.where(strengths >= 1, 1, ABSENT_HEAT * strengths).astype(np.float32)
+    return (1 + below / ODDS_DEPTH).clip(0, 1) * scales[:, None, None]
 
 
 def require_grid(engine: Engine) -> Grid:

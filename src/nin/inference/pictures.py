@@ -13,12 +13,16 @@ _RAMP = np.array([(10, 15, 60, 140), (90, 30, 140, 130), (215, 50, 70, 135), (25
 _GAP, _CAPTION = 6, 22
 
 
+def palette() -> np.ndarray:
+    """Red, green, blue and cover, for each of 256 degrees of heat."""
+    steps = np.linspace(0, len(_RAMP) - 1, 256)
+    return np.column_stack([np.interp(steps, range(len(_RAMP)), channel) for channel in _RAMP.T]).astype(np.uint8)
+
+
 def overlay(image: np.ndarray, heat: np.ndarray) -> Image.Image:
     """`heat`, from 0 to 1, over an RGB image of the same size."""
-    steps = np.linspace(0, len(_RAMP) - 1, 256)
-    palette = np.column_stack([np.interp(steps, range(len(_RAMP)), channel) for channel in _RAMP.T]).astype(np.uint8)
     tint = Image.fromarray((heat * 255).astype(np.uint8))
-    tint.putpalette(palette.tobytes(), "RGBA")
+    tint.putpalette(palette().tobytes(), "RGBA")
     colours, picture = tint.convert("RGBA"), Image.fromarray(image)
     picture.paste(colours, mask=colours)
     return picture

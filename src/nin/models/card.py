@@ -23,6 +23,7 @@ class Grid(Record, frozen=True, kw_only=True):
     offset: tuple[float, float]  # from the top edge, and from the left
     stride: Annotated[int, msgspec.Meta(ge=1)]
     field: Annotated[int, msgspec.Meta(ge=1)]
+    sharp: bool = False  # a thing lights only the one or two cells nearest to it, as on a backbone
 
 
 class Card(Record, frozen=True, kw_only=True):

@@ -24,6 +24,7 @@ def aimed_grid(model: Model, images: Images, device: torch.device) -> Grid:
     assert grid is not None
     if min(size) < _FEWEST_CELLS * grid.stride:
         return grid
+    grid = grid.replace(sharp=True)
     frozen, placement = folded(model).to(device), Placement(grid, size, size)
     if model.card.task.background is not None:
         images = images.take(images.labels != model.card.task.background)
