@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import blobs, probabilities
+from helpers import blobs, cli, probabilities, write_blobs, write_files
 from sklearn.linear_model import Ridge
 
 import nin
@@ -63,3 +63,15 @@ def test_it_is_one_ordinary_model_with_exact_maps_and_a_cross_validated_figure(t
     np.testing.assert_allclose(
         probabilities(nin.load(tmp_path / "m.onnx"), x[:3]), probabilities(model, x[:3]), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_a_poor_run_on_few_images_ends_with_the_command_for_a_backbone(learnable, small_toml, tmp_path):
+    data = tmp_path / "my photos"
+    if learnable:
+        write_blobs(data, 60)
+    else:
+        write_files(data, *(f"{'abc'[i % 3]}/{i}.png" for i in range(60)))
+    options = ["--arch", small_toml, "--epochs", 20, "--val", 0.3]
+    last = cli("train", data, "--out", tmp_path / "run", *options).err.splitlines()[-1]
+    assert last.endswith(f"nin train '{data}' --backbone auto --out {tmp_path / 'run'}-pretrained") != learnable

@@ -29,6 +29,7 @@ from nin.inference.seen import sketches_of
 from nin.inference.torch_engine import TorchEngine
 from nin.models.model import Model
 from nin.models.spec import Architecture, parse_size
+from nin.training.advice import advice
 from nin.training.cells import Job, on_cells
 from nin.training.choice import Choice, choose_network
 from nin.training.distributed import Team, joined
@@ -120,7 +121,10 @@ def train(
             return classifier.load(str(run.folder), str(team.device))
         if plan.batch_size < 2 * team.size:
             raise InputError(f"{team.size} processes need a --batch-size of at least {2 * team.size}.")
-        return _carry_out(plan, dataset, request, team, run, reason)
+        trained = _carry_out(plan, dataset, request, team, run, reason)
+    if next_step := advice(plan, trained.history, data, run.folder):
+        log.info(next_step)
+    return trained
 
 
 def _carry_out(plan: Plan, dataset: Dataset, request: Request, team: Team, run: Run, reason: str | None) -> Classifier:
