@@ -1,6 +1,7 @@
-"""`--backbone` against plain fine-tuning of the same network, for the same time, on the same images.
+"""`--backbone` against plain fine-tuning of a network, for the same time, on the same images.
 
-The plain loop is timm's classifier with a new linear layer, AdamW on a cosine schedule, and random crops.
+The plain loop is timm's classifier with a new linear layer, AdamW on a cosine schedule, and random crops. It takes the
+same backbone, or ResNet-18 beside `auto`.
 """
 
 import argparse
@@ -22,7 +23,9 @@ from nin.training.plan import choose_size
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")
 parser.add_argument("--backbone", default="resnet18.a1_in1k")
-parser.add_argument("--per-class", type=int, default=25, help="training images; the test images are others")
+parser.add_argument(
+    "--per-class", type=int, default=25, help="training images; the test images are others, or the test split's"
+)
 parser.add_argument("--test-images", type=int, default=1000)
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
 parser.add_argument("--rates", type=float, nargs="*", default=[3e-4, 1e-3], help="for the plain loop")
@@ -30,15 +33,15 @@ arguments = parser.parse_args()
 logging.getLogger("nin").setLevel(logging.ERROR)
 
 listing = open_source(arguments.data)
-size = choose_size(typical_size(listing), on_backbone(arguments.backbone), 1, torch.device("cpu"))
-images = load(listing, size if listing.parts["train"].files else typical_size(listing), 3).splits["train"]
+peer = "resnet18.a1_in1k" if arguments.backbone == "auto" else arguments.backbone
+size = choose_size(typical_size(listing), on_backbone(peer), 1, torch.device("cpu"))
+splits = load(listing, size if listing.parts["train"].files else typical_size(listing), 3).splits
+images = splits["train"]
 
 
 def plain(x, y, x_test, y_test, budget, rate):
     start = time.perf_counter()
-    net = timm.create_model(arguments.backbone, True, num_classes=len(listing.classes)).to(
-        memory_format=torch.channels_last
-    )
+    net = timm.create_model(peer, True, num_classes=len(listing.classes)).to(memory_format=torch.channels_last)
     mean, deviation = (255 * torch.tensor(net.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
 
     def prepared(pixels):
@@ -65,6 +68,9 @@ for seed in arguments.seeds:
     chosen = np.concatenate([order[images.labels[order] == c][: arguments.per_class] for c in np.unique(images.labels)])
     others = order[~np.isin(order, chosen)][: arguments.test_images]
     train, test = ((images.pixels(index), images.labels[index]) for index in (chosen, others))
+    if held := splits.get("test"):
+        index = np.random.default_rng(seed).permutation(len(held))[: arguments.test_images]
+        test = held.pixels(index), held.labels[index]
     start = time.perf_counter()
     model = nin.train(*train, backbone=arguments.backbone, val=0, seed=seed, device="cpu")
     took = time.perf_counter() - start

@@ -198,7 +198,7 @@ def test_such_a_run_resumes_exactly_and_a_frozen_backbone_runs_once(tmp_path, mo
         monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **rest: real(name, **rest))
         tiny = table._DINO_FOR_DETAIL.replace(backbone="test_vit.r160_in1k", taps=(0, 1))
         monkeypatch.setattr(table, "_DINO_FOR_DETAIL", tiny)
-        monkeypatch.setattr("nin.training.plan._PATCH", 16)
+        monkeypatch.setattr("nin.training.plan.PATCH", 16)
         options = {"backbone": "auto", "size": 48}
     data = x, [list(found) for found in places]
     whole = nin.train(data, out=tmp_path / "whole", multi_label=True, epochs=3, batch_size=8, **options)

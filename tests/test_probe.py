@@ -11,6 +11,7 @@ import nin
 from nin.models import table
 from nin.models.backbone import AttendingBackbone
 from nin.training import ridge
+from nin.training.teacher import Teacher
 
 TINY = "test_vit.r160_in1k"
 
@@ -48,17 +49,28 @@ def test_folds_keep_groups_whole_and_share_out_each_class():
 def test_it_is_one_ordinary_model_with_exact_maps_and_a_cross_validated_figure(tmp_path, monkeypatch, capsys):
     real = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **rest: real(name, **rest))
-    monkeypatch.setattr(table, "_DINO_FOR_OBJECTS", table._DINO_FOR_OBJECTS.replace(backbone=TINY, taps=(0, 1)))
-    monkeypatch.setattr("nin.training.plan._PATCH", 16)
+    monkeypatch.setattr(
+        table, "_DINO_FOR_OBJECTS", table._DINO_FOR_OBJECTS.replace(backbone=TINY, taps=(0, 1), size=(64, 64))
+    )
+    for module in ("training.plan", "models.backbone"):
+        monkeypatch.setattr(f"nin.{module}.PATCH", 16)
+    monkeypatch.setattr("nin.training.plan.FEWEST_PATCHES", 1)
     x, y, _ = blobs(60)
-    nin.train(x, y, backbone="auto", size=48, out=tmp_path / "run")
+    nin.train(x, y, backbone="auto", out=tmp_path / "run")
     figure = capsys.readouterr().err.partition("Cross-validation: ")[2]
     assert float(figure.partition("% on the 54 training images")[0]) > 90
     model = nin.load(tmp_path / "run")
     assert model.evaluate(*blobs(30, seed=1)[:2]).accuracy > 0.9
     (prediction,) = model.predict(x[0])
-    assert prediction.maps.shape == (3, 3, 3)
+    assert prediction.maps.shape == (3, 4, 4) and (model.card.architecture.size, model.card.grid.stride) == (
+        (16, 16),
+        4,
+    )
     assert prediction.logits == pytest.approx(prediction.maps.mean((1, 2)), abs=1e-4)
+    monkeypatch.setattr("nin.training.teacher.cell_budget", lambda device: 1)
+    monkeypatch.setattr("nin.training.teacher.FEWEST_PATCHES", 3)
+    hurried = Teacher(tmp_path / "run", None, torch.device("cpu"))._quick(1000).predict(x[:9])
+    assert hurried[0].maps.shape == (3, 3, 3) and [p.label for p in hurried] == ["0", "1", "2"] * 3
     model.export(tmp_path / "m.onnx")
     np.testing.assert_allclose(
         probabilities(nin.load(tmp_path / "m.onnx"), x[:3]), probabilities(model, x[:3]), atol=1e-4

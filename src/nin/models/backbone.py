@@ -1,16 +1,19 @@
 """A timm network under an mlpconv classifier."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nin import kernels
 from nin.errors import InputError
 
+PATCH = 14  # of the automatic backbone
 REACH = 6.0  # standard deviations, beyond which a frozen backbone's cells are clipped
 
 
@@ -117,19 +120,32 @@ class AttendingBackbone(FrozenBackbone):
     patch. Its attention knows where. The mean of these cells is thus a good summary, and each one's share in it points.
     """
 
-    def __init__(self, name: str, in_channels: int, size: tuple[int, int], taps: tuple[int, ...]) -> None:
-        super().__init__(name, in_channels, img_size=size)
+    def __init__(
+        self, name: str, in_channels: int, size: tuple[int, int], taps: tuple[int, ...], cell: int | None = None
+    ) -> None:
+        seen = (size[0] // cell * PATCH, size[1] // cell * PATCH) if cell else size
+        super().__init__(name, in_channels, img_size=seen)
         self.taps = taps
-        self._freeze(self.net.patch_embed.patch_size[0], (1 + len(taps)) * self.net.embed_dim)
+        self._freeze(cell or self.net.patch_embed.patch_size[0], (1 + len(taps)) * self.net.embed_dim)
+
+    def coarsen(self, most_cells: float) -> None:
+        """Look at images in fewer patches, which is quicker and a little less exact. The maps then fit no grid."""
+        patches = self.net.patch_embed
+        scale = math.sqrt(most_cells / patches.num_patches)
+        if scale < 1:
+            sides = zip(patches.grid_size, patches.patch_size, strict=True)
+            self.net.set_input_size(img_size=tuple(max(1, round(count * scale)) * side for count, side in sides))
 
     def forward(self, x: Tensor) -> Tensor:
         tokens, weights = self._tokens_and_weights(x)
         cells = (tokens - self.mean) / self.deviation * weights
-        return cells.unflatten(1, (x.shape[2] // self.patch, x.shape[3] // self.patch)).permute(0, 3, 1, 2)
+        return cells.unflatten(1, self.net.patch_embed.grid_size).permute(0, 3, 1, 2)
 
     def _tokens_and_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """A row for each patch. An image's weights have a mean of 1."""
         vit, last = self.net, max(self.taps)
+        if x.shape[2:] != (size := vit.patch_embed.img_size):  # on CIFAR-10, bilinear would cost two points
+            x = F.interpolate(x, size, mode="bicubic", antialias=size[0] < x.shape[2])
         wanted = sorted({*self.taps, last - 1})
         found = vit.forward_intermediates(
             x, indices=wanted, return_prefix_tokens=True, output_fmt="NLC", intermediates_only=True

@@ -116,9 +116,10 @@ def _body(spec: Architecture) -> tuple[OrderedDict[str, nn.Module], int, tuple[i
         body["stem"] = layers.WhiteningStem(channels, components, stem.window, stem.stride)
         channels, size = 2 * components, slide(size, stem.window, stem.stride)
     if spec.backbone:
-        if spec.taps:
-            kind = AttendingBackbone if spec.attends else TappedBackbone
-            backbone: Backbone = kind(spec.backbone, channels, size, spec.taps)
+        if spec.attends:
+            backbone: Backbone = AttendingBackbone(spec.backbone, channels, size, spec.taps, spec.cell)
+        elif spec.taps:
+            backbone = TappedBackbone(spec.backbone, channels, size, spec.taps)
         else:
             backbone = Backbone(spec.backbone, channels)
         body["backbone"] = backbone

@@ -123,6 +123,9 @@ class Architecture(Record, frozen=True, kw_only=True):
     backbone: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.]+\Z")] | None = None  # a timm network before the first block
     taps: Annotated[tuple[Padding, ...], Meta(max_length=8)] = ()  # its inner layers to use, frozen, and not its last
     attends: bool = False  # with `taps`: each cell is weighted by the class token's attention, and carries that token
+    cell: Window | None = (
+        None  # with `attends`: so many pixels a side are enlarged to fill one of the backbone's patches
+    )
     input_dropout: Fraction = 0.0
     for_detail: bool = False  # images keep their pixels, up to as many as `size` has, and its recipe is `detail`
     # The input and the classes that it is built for when none are given.
@@ -135,6 +138,8 @@ class Architecture(Record, frozen=True, kw_only=True):
             raise ValueError('global average pooling needs a map per class: end the last block\'s widths in "classes"')
         if self.taps and not self.backbone:
             raise ValueError("`taps` are for a backbone")
+        if self.cell and not self.attends:
+            raise ValueError("`cell` goes with `attends`")
         if self.attends and not (self.taps and self.is_linear):
             raise ValueError("`attends` needs `taps`, and after them only a linear class layer and the mean")
 

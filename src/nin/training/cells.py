@@ -38,7 +38,7 @@ def on_cells(whole: Job, device: torch.device, bf16: bool) -> Job:
     channels, size = backbone.output_shape(spec.channels, spec.size)
     if spec.is_linear:  # the mean may then come first
         size = (1, 1)
-    head_spec = spec.replace(backbone=None, taps=(), attends=False, size=size, channels=channels)
+    head_spec = spec.replace(backbone=None, taps=(), attends=False, cell=None, size=size, channels=channels)
     with torch.random.fork_rng([]):
         head = Model(model.card.replace(architecture=head_spec), Network(head_spec))
     head.network.body = nn.Sequential(

@@ -13,12 +13,13 @@ from nin.data.named import NAMED_SETS
 from nin.data.reading import Reading
 from nin.devices import has_bf16
 from nin.errors import InputError
+from nin.models.backbone import PATCH
 from nin.models.card import Card
 from nin.models.spec import Architecture
 from nin.records import Record
 from nin.training.recipe import Recipe
 
-_PATCH = 14  # of the automatic backbone
+FEWEST_PATCHES = 9  # a side, for a frozen backbone
 _FEWEST_STEPS = 40  # in an epoch, for a batch to be enlarged
 
 
@@ -87,10 +88,10 @@ def choose_size(typical: Size, spec: Architecture, images: int, device: torch.de
     """The images' own shape, at no more pixels than the network is meant for."""
     meant = round(math.sqrt(spec.size[0] * spec.size[1]))
     if spec.taps:  # a patch is coarse, so small things are enlarged, as far as the time allows
-        affordable = math.sqrt(_cell_budget(device) / images) * _PATCH
+        affordable = math.sqrt(cell_budget(device) / images) * PATCH
         useful = meant if spec.attends else min(1.5 * math.sqrt(typical[0] * typical[1]), meant)
-        side = round(max(9 * _PATCH, min(useful, affordable)))
-        return whole_patches(working_size(typical, side, side, _PATCH))
+        side = round(max(FEWEST_PATCHES * PATCH, min(useful, affordable)))
+        return whole_patches(working_size(typical, side, side, PATCH))
     if spec.for_detail:  # which enlarging would not add
         return working_size(typical, 1, meant)
     if spec.backbone:  # its filters were learnt on large images, so small ones are enlarged
@@ -100,15 +101,22 @@ def choose_size(typical: Size, spec: Architecture, images: int, device: torch.de
     return working_size(typical, meant if meant > 64 else 1, max(meant, 32), 4)
 
 
-def _cell_budget(device: torch.device) -> int:
+def cell_budget(device: torch.device) -> int:
     """How many cells a frozen backbone computes in one to three minutes, on two cores or on a GPU."""
     if device.type != "cpu":
         return 20_000_000
     return 800_000 if has_bf16(device) else 600_000
 
 
+def with_cells_for(typical: Size, spec: Architecture, size: Size) -> Architecture:
+    """`spec` with as many patches as `size` has. It takes small images at about their own size, and enlarges them."""
+    rows, columns = size[0] // PATCH, size[1] // PATCH
+    cell = math.ceil(math.sqrt(typical[0] * typical[1] / (rows * columns)))
+    return spec.replace(size=size) if cell >= PATCH else spec.replace(size=(rows * cell, columns * cell), cell=cell)
+
+
 def whole_patches(size: Size) -> Size:
-    return max(1, round(size[0] / _PATCH)) * _PATCH, max(1, round(size[1] / _PATCH)) * _PATCH
+    return max(1, round(size[0] / PATCH)) * PATCH, max(1, round(size[1] / PATCH)) * PATCH
 
 
 def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool | None, fine_tuning: bool) -> Recipe:

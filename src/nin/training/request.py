@@ -21,7 +21,7 @@ from nin.models.spec import Architecture
 from nin.models.table import AUTO, adapted, can_find_things, find_architecture, for_task, on_backbone
 from nin.tasks.background import find_background
 from nin.tasks.task import Task
-from nin.training.plan import Plan, choose_size, completed, whole_patches
+from nin.training.plan import Plan, choose_size, completed, whole_patches, with_cells_for
 from nin.training.recipe import Recipe
 from nin.training.recipes import RECIPES, find_recipe
 from nin.training.teacher import Teacher
@@ -72,6 +72,9 @@ class Request:
         recipe, source = self._recipe(listing.name, earlier, for_detail), self.source
         spec = self._architecture(recipe, earlier, for_detail)
         size = self._size(listing, spec, earlier, device)
+        if spec.attends and not (self.size or earlier or source):
+            spec = with_cells_for(typical_size(listing), spec, size)
+            size = spec.size
         check_size(adapted(spec, size, classes=max(2, len(listing.classes))))
         dataset = load(listing, size, spec.channels if source else None, earlier.card.tones if earlier else None)
         classes, task = self._task(dataset, spec, earlier)

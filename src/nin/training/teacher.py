@@ -1,5 +1,6 @@
 """Distillation: a trained model answers once for the training images and any unlabelled ones, and a NIN learns that."""
 
+import copy
 import io
 import os
 from collections.abc import Iterator
@@ -28,9 +29,12 @@ from nin.inference import classifier
 from nin.inference.classifier import Classifier
 from nin.inference.prediction import Failure
 from nin.inference.torch_engine import TorchEngine
+from nin.models.backbone import AttendingBackbone
+from nin.training.plan import FEWEST_PATCHES, cell_budget
 
 _AT_ONCE = 1024
-_MIRRORED = 256  # images on which the teacher is asked whether a mirror changes anything
+_BUDGETS = 3  # times the cells that a frozen backbone is given for training
+_MIRRORED = 200  # images on which the teacher is asked whether a mirror changes anything
 _MIRROR_AGREES, _MIRROR_AGREES_IN_A_CLASS = 0.85, 0.5
 
 
@@ -75,13 +79,15 @@ class Teacher:
     def _fingerprint(self) -> bytes:
         return xxhash.xxh3_128_digest(self.path.read_bytes())
 
-    @cached_property
-    def _quick(self) -> Classifier:
-        """A student cannot tell bfloat16's rounding from the teacher's own doubt."""
+    def _quick(self, count: int) -> Classifier:
+        """The teacher as it answers for so many images: in bfloat16 if it can, and in fewer patches if it must."""
         engine = self.classifier.engine
-        if isinstance(engine, TorchEngine) and has_bf16(self._device):
-            return Classifier(TorchEngine(engine.model, self._device, bf16=True))
-        return self.classifier
+        if not isinstance(engine, TorchEngine):
+            return self.classifier
+        model = copy.deepcopy(engine.model)
+        if isinstance(backbone := getattr(model.network.body, "backbone", None), AttendingBackbone):
+            backbone.coarsen(max(_BUDGETS * cell_budget(self._device) / count, FEWEST_PATCHES**2))
+        return Classifier(TorchEngine(model, self._device, bf16=has_bf16(self._device)))
 
     def _probabilities(self, images: Images, dataset: Dataset) -> np.ndarray:
         """In the order of the data's classes."""
@@ -102,9 +108,10 @@ class Teacher:
     def _ask(self, images: Images) -> np.ndarray:
         logits = np.empty((len(images), len(self.classifier.classes)), np.float32)
         order = np.argsort(images.places)
-        self._quick.engine.expect(len(images))
+        quick = self._quick(len(images))
+        quick.engine.expect(len(images))
         with progress("Asking the teacher", len(images)) as advance:
-            for i, answer in zip(order, self._quick.stream(_originals(images.take(order))), strict=True):
+            for i, answer in zip(order, quick.stream(_originals(images.take(order))), strict=True):
                 if isinstance(answer, Failure):
                     raise ImageError(f"The teacher cannot read {images.name(i)}: {answer.error}.")
                 logits[i] = answer.logits
@@ -114,8 +121,9 @@ class Teacher:
     def _allows_mirrors(self, images: Images) -> bool:
         """Whether the teacher answers alike in a mirror, in every class."""
         sample = images.take(np.argsort(images.fact("key"))[:_MIRRORED]).pixels(slice(None))
+        quick = self._quick(len(images))
         before, after = (
-            np.array([p.label for p in self._quick.predict(list(pixels))]) for pixels in (sample, sample[:, :, ::-1])
+            np.array([p.label for p in quick.predict(list(pixels))]) for pixels in (sample, sample[:, :, ::-1])
         )
         same = before == after
         by_class = [same[before == label].mean() for label in np.unique(before) if (before == label).sum() >= 4]
