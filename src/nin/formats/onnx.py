@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ def write_onnx(model: Model, path: Path) -> None:
     card, spec = model.card, model.card.architecture
     with _quiet(), kernels.plain_modules(), torch.no_grad():
         program = torch.onnx.export(
-            _Probabilities(_rectifying_first(folded(model)).cpu()).eval(),
+            _Probabilities(_for_runtimes(folded(model)).cpu()).eval(),
             (torch.zeros(2, *spec.size, spec.channels, dtype=torch.uint8),),
             input_names=["images"],
             output_names=["probabilities", "maps", "embedding"] if spec.has_maps else ["probabilities", "embedding"],
@@ -90,9 +91,18 @@ def write_sealed(proto: onnx.ModelProto, path: Path) -> None:
     path.write_bytes(seal.sealed(proto.SerializeToString()))
 
 
-def _rectifying_first(model: Model) -> Model:
-    """ReLU and max pooling commute. With the ReLU first, runtimes join it to the convolution, and pool in int8."""
-    for block in model.modules():
+class _Gelu(nn.Module):
+    """In this order, runtimes know it. The exporter's own order crashes OpenCV 5.1."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (torch.erf(x / math.sqrt(2)) + 1) * 0.5
+
+
+def _for_runtimes(model: Model) -> Model:
+    for name, block in list(model.named_modules()):
+        if isinstance(block, nn.GELU) and block.approximate == "none":
+            model.set_submodule(name, _Gelu())
+        # ReLU and max pooling commute. With the ReLU first, runtimes join it to the convolution, and pool in int8.
         if isinstance(block, MLPConv2d) and [type(m) for m in block.children()][1:3] == [nn.MaxPool2d, nn.ReLU]:
             block.pool, block.relu1 = block.relu1, block.pool
     return model

@@ -59,13 +59,13 @@ _DETAIL = Architecture(
         Block(window=3, widths=(32, 32), pool=Pool(window=2, place="inside")),
         Block(window=3, widths=(48, 48), pool=Pool(window=2, place="inside")),
         Block(window=3, widths=(64, 64), pool=Pool(window=2)),
-        Block(window=1, widths=(96, 96)),
+        Block(window=1, widths=(96, 96), dropout=0.3),
         Block(window=1, widths=(96, 96, "classes"), linear_output=True),
     ),
     norm=Norm(momentum=0.4, learn_scale=False),
     bias=False,
     for_detail=True,
-    size=(256, 256),
+    size=(320, 320),
 )
 
 AUTO = "auto"

@@ -123,6 +123,8 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
     images, counts = len(dataset.to_learn), np.bincount(dataset.to_learn.strata())
     seen, fewest, most = (5_000, 4, 20) if spec.backbone else (36_000, 20, 100)
     seen = recipe.images_seen or seen
+    if recipe.pixels_seen:
+        seen = min(seen, recipe.pixels_seen // math.prod(spec.size))
     if recipe.images_seen:
         fewest, most = 10, 100
     epochs = recipe.epochs or max(1, round(recipe.length * min(max(round(seen / images), fewest), most)))

@@ -34,6 +34,7 @@ class Recipe(Record, frozen=True, kw_only=True):
     epochs: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     length: Annotated[float, Meta(gt=0, le=1000)] = 1.0  # times the epochs that are chosen from the data
     images_seen: Annotated[int, Meta(ge=1)] | None = None  # the epochs that are chosen show this many, in 10 to 100
+    pixels_seen: Annotated[int, Meta(ge=1)] | None = None  # or fewer images, if they would have more pixels than this
     batch_size: BatchSize | None = None
     usual_batch: BatchSize | None = None  # as `batch_size`, but it shrinks to fit a smaller set
     largest_batch: BatchSize | None = None  # a batch chosen from the data doubles up to this, while epochs stay long

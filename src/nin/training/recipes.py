@@ -46,6 +46,7 @@ _DETAIL = _FAST.replace(
     name="detail",
     arch="nin-detail",
     images_seen=50_000,
+    pixels_seen=2_600_000_000,  # about six minutes on two cores
     usual_batch=16,
     label_smoothing=0.15,
     augmentation=Augmentation(
@@ -54,9 +55,9 @@ _DETAIL = _FAST.replace(
         shift=0.04,
         whole_pixels=False,
         fill="reflection",
-        zoom=0.15,
-        stretch=0.15,
-        rotate=4,
+        zoom=0.25,
+        stretch=0.2,
+        rotate=10,
         light=0.3,
     ),
 )
