@@ -145,7 +145,7 @@ def test_the_test_figure_stands_beside_validations_and_counts_groups(tmp_path, s
         rows.append(f"{i}.png,{label},p{i // 6},{'train' if i < 48 else 'test'}")
     (tmp_path / "t.csv").write_text("\n".join(rows))
     outcome = cli("train", tmp_path / "t.csv", "--out", tmp_path / "run", "--arch", small_toml, "--epochs", 2)
-    validation, test = outcome.err.splitlines()[-2:]
+    validation, test = (line for line in outcome.err.splitlines() if line.startswith("Accuracy"))
     result = nin.load(tmp_path / "run").evaluate(tmp_path / "t.csv")
     assert "on 6 validation images in one group" in validation and test == result.headline()
     assert f"{result.accuracy:.1%}</b>" in (tmp_path / "run/report.html").read_text().partition("on test images")[2]

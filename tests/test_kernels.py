@@ -28,7 +28,10 @@ def _at_any_size():
         patch.setattr(stages, "_PIXELS_PER_WIDTH", 0)
         patch.setattr(stage, "_CHUNK_BYTES", 1 << 16)
         patch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+        before = torch.get_num_threads()
+        torch.set_num_threads(2)  # so that work is shared out
         yield
+        torch.set_num_threads(before)
 
 
 shapes = st.tuples(st.integers(1, 9), st.integers(1, 21), st.integers(1, 21))

@@ -1,7 +1,7 @@
 """Choose which layers of an exported model go to int8. Test images play no part in it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -42,36 +42,59 @@ def quantize(path: Path, training: Images, validation: Images | None) -> dict[st
         write_sealed(quantizer.quantized(chosen), path)
         return OnnxEngine(path)
 
-    is_close = _judge(exact, pixels, validation)
-    if not is_close(in_int8(layers)):
+    judge = _Judge(exact, pixels, validation)
+    if not judge.is_close(in_int8(layers)):
         log.info("Some layers are too sensitive for int8. Finding which.")
         few = pixels[::_RANKING_PART]
         truth = _answers(exact, few)
         layers.sort(key=lambda layer: float(np.square(_answers(in_int8([layer]), few) - truth).mean()))
-        too_many = bisect_left(range(len(layers)), True, 1, key=lambda count: not is_close(in_int8(layers[:count])))
-        layers = layers[: too_many - 1]
-        if quantizer.weights_in(layers) < _LEAST_PART * quantizer.weights_in(quantizer.layers):
+        counts, worthwhile = range(len(layers)), _LEAST_PART * quantizer.weights_in(layers)
+        fewest = bisect_left(counts, worthwhile, key=lambda count: quantizer.weights_in(layers[:count]))
+        too_many = bisect_left(counts, True, fewest, key=lambda count: not judge.is_close(in_int8(layers[:count])))
+        layers = layers[: max(too_many - 1, fewest)]
+        if not judge.is_safe(in_int8(layers)):
             raise NinError(
-                f"Only {len(layers)} of this model's {len(quantizer.layers)} layers can go to int8 without changing "
-                "its answers, so nothing was written. Export it without --int8."
+                f"With only the {len(layers)} least sensitive of its {len(quantizer.layers)} layers in int8, this "
+                f"model loses over {100 * MOST_LOSS:g} points, so nothing was written. Export it without --int8."
             )
-        in_int8(layers)
     return {"int8_layers": len(layers), "float_layers": len(quantizer.layers) - len(layers)}
 
 
-def _judge(exact: OnnxEngine, pixels: np.ndarray, validation: Images | None) -> Callable[[OnnxEngine], bool]:
-    task, truth = exact.card.task, _logits(exact, pixels)
-    margins = _margins(truth, truth, task)
-    allowed = max(_MOST_NOISE, _NOISE_PART * float(np.median(np.abs(margins))))
-    if validation:
-        validation = _spread(validation, _MOST_VALIDATION_IMAGES)
-    least_accuracy = _accuracy(exact, validation) - MOST_LOSS if validation else 0
+class _Judge:
+    """Compares an int8 file with the exact one."""
 
-    def is_close(engine: OnnxEngine) -> bool:
-        noise = np.sqrt(np.square(_margins(_logits(engine, pixels), truth, task) - margins).mean())
-        return noise <= allowed and (not validation or _accuracy(engine, validation) >= least_accuracy)
+    def __init__(self, exact: OnnxEngine, pixels: np.ndarray, validation: Images | None) -> None:
+        self._task, self._pixels, self._truth = exact.card.task, pixels, _logits(exact, pixels)
+        self._validation = _spread(validation, _MOST_VALIDATION_IMAGES) if validation else None
+        self._accuracy_before = self._accuracy(exact)
 
-    return is_close
+    def is_close(self, engine: OnnxEngine) -> bool:
+        """So close that the loss will be small on any images."""
+        logits = _logits(engine, self._pixels)
+        before, after = (_margins(one, self._truth, self._task) for one in (self._truth, logits))
+        allowed = max(_MOST_NOISE, _NOISE_PART * float(np.median(np.abs(before))))
+        return np.sqrt(np.square(after - before).mean()) <= allowed and self._keeps_accuracy(engine)
+
+    def is_safe(self, engine: OnnxEngine) -> bool:
+        """Close, or at least within the limit on the images at hand."""
+        if self.is_close(engine):
+            return True
+        before, after = (_decisions(one, self._task) for one in (self._truth, _logits(engine, self._pixels)))
+        return (before != after).any(1).mean() <= MOST_LOSS and self._keeps_accuracy(engine)
+
+    def _keeps_accuracy(self, engine: OnnxEngine) -> bool:
+        return self._accuracy(engine) >= self._accuracy_before - MOST_LOSS
+
+    def _accuracy(self, engine: OnnxEngine) -> float:
+        if not (images := self._validation):
+            return 0.0
+        logits = np.concatenate([engine(pixels)[0] for pixels in images.batches(engine.batch_size)])
+        return float((_decisions(logits, self._task) == images.labels.reshape(len(images), -1)).all(1).mean())
+
+
+def _decisions(logits: np.ndarray, task: Task) -> np.ndarray:
+    """A row for each image."""
+    return task.decide(task.probabilities(logits)).reshape(len(logits), -1)
 
 
 def _margins(logits: np.ndarray, truth: np.ndarray, task: Task) -> np.ndarray:
@@ -81,13 +104,6 @@ def _margins(logits: np.ndarray, truth: np.ndarray, task: Task) -> np.ndarray:
         return logits[rows, np.abs(truth).argmin(1)]
     second, first = truth.argsort(1)[:, -2:].T
     return logits[rows, first] - logits[rows, second]
-
-
-def _accuracy(engine: OnnxEngine, images: Images) -> float:
-    task = engine.card.task
-    logits = np.concatenate([engine(pixels)[0] for pixels in images.batches(engine.batch_size)])
-    right = task.decide(task.probabilities(logits)) == images.labels
-    return float(right.reshape(len(images), -1).all(1).mean())
 
 
 def _logits(engine: OnnxEngine, pixels: np.ndarray) -> np.ndarray:
