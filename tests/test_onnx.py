@@ -10,13 +10,14 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SMALL, blobs, cli, probabilities, save, untrained
+from helpers import SMALL, blobs, cli, noise, probabilities, save, untrained
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nin
 from nin.formats import onnx as onnx_format
-from nin.models.spec import Block
+from nin.formats.int8 import Quantizer
+from nin.models.spec import Block, Head
 from nin.models.table import ARCHITECTURES, on_backbone
 
 UNSHARED = SMALL.replace(name="unshared", blocks=(Block(kind="unshared", window=3, widths=(2, 4)), SMALL.blocks[1]))
@@ -119,6 +120,18 @@ def test_int8_reports_its_cost(run, photos, tmp_path):
         facts["count"] == 30 and facts["int8_accuracy"] == nin.load(tmp_path / "q.onnx").evaluate(photos).accuracy == 1
     )
     assert any(t.data_type == onnx.TensorProto.INT8 for t in onnx.load(tmp_path / "q.onnx").graph.initializer)
+
+
+@pytest.mark.parametrize("head", [Head(), Head(kind="dense", hidden=(24,))], ids=["gap", "dense"])
+def test_every_layer_in_int8_stays_near_the_exact_one(head, tmp_path):
+    model, x = untrained(SMALL.replace(head=head, size=(8, 8))), np.stack([noise(seed, (8, 8)) for seed in range(16)])
+    model.export(tmp_path / "m.onnx")
+    quantizer = Quantizer(onnx.load(tmp_path / "m.onnx"), [x])
+    small = quantizer.quantized(quantizer.layers)
+    onnx.checker.check_model(small, full_check=True)
+    answers = onnxruntime.InferenceSession(small.SerializeToString()).run(["probabilities"], {"images": x})[0]
+    assert len(quantizer.layers) == (7 if head.hidden else 5)
+    np.testing.assert_allclose(answers, probabilities(model, x), atol=0.03)
 
 
 def spoilt(run, blocks):

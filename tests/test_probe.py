@@ -52,7 +52,7 @@ def test_it_is_one_ordinary_model_with_exact_maps_and_a_cross_validated_figure(t
     monkeypatch.setattr(
         table, "_DINO_FOR_OBJECTS", table._DINO_FOR_OBJECTS.replace(backbone=TINY, taps=(0, 1), size=(64, 64))
     )
-    for module in ("training.plan", "models.backbone"):
+    for module in ("training.plan", "models.backbone", "models.spec"):
         monkeypatch.setattr(f"nin.{module}.PATCH", 16)
     monkeypatch.setattr("nin.training.plan.FEWEST_PATCHES", 1)
     x, y, _ = blobs(60)

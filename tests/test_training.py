@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nin
-from nin.data.augment_batch import augment, mix
+from nin.data.augment_batch import augment
 from nin.data.augment_spec import Augmentation
 from nin.models.spec import Architecture, Block, Head
 from nin.models.table import ARCHITECTURES
@@ -301,23 +301,9 @@ def test_sprint_sees_small_images_for_its_first_half(monkeypatch):
     assert sizes == [(20, 30)] * 3 + [(32, 48)] * 3
 
 
-def test_what_a_recipe_cannot_do_is_refused():
-    x, y, _ = blobs(24)
+def test_a_network_of_one_size_cannot_sprint():
     with pytest.raises(nin.InputError, match="one size only"):
-        nin.train(x, y, recipe="sprint", arch="maxout")
-    with pytest.raises(nin.InputError, match="cannot teach what is present"):
-        nin.train(x, y, recipe=RECIPES["fast"].replace(augmentation=Augmentation(mix=0.5)), background="0")
-
-
-def test_a_mixed_image_has_as_much_of_a_label_as_of_its_pixels():
-    labels = torch.arange(400) % 4
-    x = torch.nn.functional.one_hot(labels).float()[:, :, None, None].expand(-1, -1, 12, 20)
-    draws = Augmentation(mix=0.5).draw(np.random.default_rng(0), np.zeros(400, bool), (12, 20))
-    mixed, shares = mix(x, labels, 4, torch.from_numpy(draws))
-    torch.testing.assert_close(shares, mixed.mean((2, 3)))
-    lost = 1 - shares[torch.arange(400), labels]
-    assert (lost > 0).float().mean() == pytest.approx(0.5, abs=0.07)
-    assert lost[lost > 0].mean() == pytest.approx(0.5, abs=0.07)
+        nin.train(*blobs(24)[:2], recipe="sprint", arch="maxout")
 
 
 def test_quick_is_a_fifth_of_the_default_length(tmp_path):

@@ -8,7 +8,6 @@ from msgspec import Meta
 from nin.records import Fraction, Record
 
 DRAWS = 12  # an affine map (6), a gain and an offset, and a cutout's left, right, top and bottom
-# With `mix`, a second box follows them.
 
 
 class Augmentation(Record, frozen=True, kw_only=True):
@@ -25,7 +24,6 @@ class Augmentation(Record, frozen=True, kw_only=True):
     rotate: Annotated[float, Meta(ge=0, le=180)] = 0.0  # degrees
     light: Fraction = 0.0  # contrast, and brightness in standard deviations
     cutout: Fraction = 0.0  # the side of a blanked box, as a part of the image's
-    mix: Fraction = 0.0  # of the images get a box of another, and that much of its label (CutMix)
 
     def describe(self) -> str:
         amounts = {
@@ -34,7 +32,6 @@ class Augmentation(Record, frozen=True, kw_only=True):
             "stretch": self.stretch,
             "light": self.light,
             "cutout": self.cutout,
-            "mix": self.mix,
         }
         parts = [f"{name} {amount:.0%}" for name, amount in amounts.items() if amount]
         if self.rotate:
@@ -61,14 +58,4 @@ class Augmentation(Record, frozen=True, kw_only=True):
             across, along = 1 + self.stretch * wider, upend * (1 - self.stretch * wider)
             affine = [value * factor for value, factor in zip(affine, (across, along, 1) * 2, strict=True)]
         light = [1 + self.light * u[:, 5], self.light * u[:, 6]]
-        columns = [*affine, *light, left, left + width, top, top + width]
-        if self.mix:
-            columns += self._mixed_boxes(rng, len(turn))
-        return np.column_stack(columns).astype(np.float32)
-
-    def _mixed_boxes(self, rng: np.random.Generator, count: int) -> list[np.ndarray]:
-        """Their areas are spread evenly. An image that is not mixed has an empty box."""
-        chance, area, across, down = rng.random((4, count))
-        side = np.where(chance < self.mix, 2 * np.sqrt(area), 0)
-        left, top = across * (2 - side) - 1, down * (2 - side) - 1
-        return [left, left + side, top, top + side]
+        return np.column_stack([*affine, *light, left, left + width, top, top + width]).astype(np.float32)

@@ -69,14 +69,14 @@ class Quantizer:
         return graph.in_place_of(self._model)
 
     def _is_layer(self, node: NodeProto) -> bool:
-        if node.op_type not in ("Conv", "MatMul") or node.input[0] in self._stored:
+        if node.op_type not in ("Conv", "MatMul", "Gemm") or node.input[0] in self._stored:
             return False
         has_own_weights = all(name in self._stored for name in node.input[1:])
         return has_own_weights and (node.op_type == "Conv" or len(self._stored[node.input[1]].dims) == 2)
 
     def _maps_of(self, node: NodeProto) -> list[str]:
         """What must be in uint8 for a runtime to fuse the layer. A matrix product may give floats."""
-        if node.op_type == "MatMul":
+        if node.op_type != "Conv":
             return [node.input[0]]
         readers = self._readers[node.output[0]]
         if len(readers) == 1 and readers[0].op_type in ("Relu", "Clip"):
@@ -112,9 +112,11 @@ class Quantizer:
 
     def _round_weights(self, node: NodeProto, graph: "_Graph") -> None:
         name, weights = node.output[0], numpy_helper.to_array(self._stored[node.input[1]])
-        if node.op_type == "MatMul":
-            steps = np.abs(weights).max(0).clip(min=1e-12) / _WEIGHT_STEPS
-            node.input[1] = graph.store(f"{name}.weights", weights / steps, np.int8, steps, axis=1)
+        if node.op_type != "Conv":
+            is_transposed = any(setting.name == "transB" and setting.i for setting in node.attribute)
+            outputs = 0 if is_transposed else 1
+            steps = np.abs(weights).max(1 - outputs, keepdims=True).clip(min=1e-12) / _WEIGHT_STEPS
+            node.input[1] = graph.store(f"{name}.weights", weights / steps, np.int8, steps.ravel(), axis=outputs)
             return
 
         bias = np.zeros(len(weights), np.float32)

@@ -28,5 +28,4 @@ class Engine(Protocol):
 
 
 def images_per_batch(card: Card, pixels: int) -> int:
-    height, width = card.architecture.size
-    return max(1, min(1024, pixels // (height * width)))
+    return max(1, min(1024, pixels // card.architecture.pixels))

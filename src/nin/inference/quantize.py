@@ -121,8 +121,7 @@ def _batches(pixels: np.ndarray, engine: OnnxEngine) -> list[np.ndarray]:
 
 
 def _sample(images: Images, card: Card) -> np.ndarray:
-    height, width = card.architecture.size
-    count = min(max(_PIXELS // (height * width), _FEWEST_IMAGES), _MOST_IMAGES)
+    count = min(max(_PIXELS // card.architecture.pixels, _FEWEST_IMAGES), _MOST_IMAGES)
     return _spread(images, count).pixels(slice(None))
 
 

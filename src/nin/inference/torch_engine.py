@@ -9,7 +9,6 @@ import torch
 from nin.devices import full_precision
 from nin.inference.engine import Outputs, images_per_batch
 from nin.kernels import Job, reuse_large_blocks, working_on
-from nin.models.backbone import PATCH
 from nin.models.card import Card
 from nin.models.fold import folded
 from nin.models.model import Model
@@ -19,8 +18,6 @@ def batch_size(card: Card, device: torch.device) -> int:
     """On a CPU, few enough images that the allocator reuses the memory of a layer's output."""
     spec = card.architecture
     stride = spec.stem.stride if spec.stem else 4 if spec.backbone else spec.blocks[0].stride
-    if spec.cell:  # it enlarges what it is given
-        return max(1, batch_size(card.replace(architecture=spec.replace(cell=None)), device) * spec.cell**2 // PATCH**2)
     return images_per_batch(card, stride**2 * 1024 * (32 * torch.get_num_threads() if device.type == "cpu" else 512))
 
 

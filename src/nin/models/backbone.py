@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from nin import kernels
 from nin.errors import InputError
+from nin.models.spec import PATCH
 
-PATCH = 14  # of the automatic backbone
 REACH = 6.0  # standard deviations, beyond which a frozen backbone's cells are clipped
 
 

@@ -9,6 +9,8 @@ from nin.errors import InputError
 from nin.records import MAX_SIDE, Fraction, Positive, Record, Side
 from nin.windows import positions
 
+PATCH = 14  # pixels a side, in the automatic backbone
+
 Width = Annotated[int, Meta(ge=1, le=16384)]
 Window = Annotated[int, Meta(ge=1, le=64)]
 Padding = Annotated[int, Meta(ge=0, le=64)]
@@ -142,6 +144,11 @@ class Architecture(Record, frozen=True, kw_only=True):
             raise ValueError("`cell` goes with `attends`")
         if self.attends and not (self.taps and self.is_linear):
             raise ValueError("`attends` needs `taps`, and after them only a linear class layer and the mean")
+
+    @property
+    def pixels(self) -> int:
+        """In an image as the network computes on it, which may be enlarged."""
+        return self.size[0] * self.size[1] * PATCH**2 // (self.cell or PATCH) ** 2
 
     @property
     def is_linear(self) -> bool:

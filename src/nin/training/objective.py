@@ -22,7 +22,7 @@ class Objective:
         self.smoothing, self.task = plan.recipe.label_smoothing, plan.card.task
 
     def loss(self, logits: Tensor, labels: Tensor, smoothed: bool = True) -> Tensor:
-        """Summed over the images. The labels may be probabilities: those of a teacher, or of mixed images."""
+        """Summed over the images. The labels may be a teacher's probabilities."""
         smoothing = self.smoothing if smoothed else 0.0
         if self.task.is_multi_label:
             targets = labels * (1 - smoothing) + smoothing / 2

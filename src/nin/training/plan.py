@@ -13,9 +13,8 @@ from nin.data.named import NAMED_SETS
 from nin.data.reading import Reading
 from nin.devices import has_bf16
 from nin.errors import InputError
-from nin.models.backbone import PATCH
 from nin.models.card import Card
-from nin.models.spec import Architecture
+from nin.models.spec import PATCH, Architecture
 from nin.records import Record
 from nin.training.recipe import Recipe
 
@@ -124,7 +123,7 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
     seen, fewest, most = (5_000, 4, 20) if spec.backbone else (36_000, 20, 100)
     seen = recipe.images_seen or seen
     if recipe.pixels_seen:
-        seen = min(seen, recipe.pixels_seen // math.prod(spec.size))
+        seen = min(seen, recipe.pixels_seen // spec.pixels)
     if recipe.images_seen:
         fewest, most = 10, 100
     epochs = recipe.epochs or max(1, round(recipe.length * min(max(round(seen / images), fewest), most)))
@@ -149,10 +148,6 @@ def completed(recipe: Recipe, spec: Architecture, dataset: Dataset, flip: bool |
             log.warning("A frozen backbone sees each image once, as it is, so --flip is not used.")
         flip = False
     augmentation = augmentation.replace(flip=bool(known and known.flip) if flip is None else flip)
-    if augmentation.mix and spec.head.kind == "odds":
-        if recipe.augmentation:
-            raise InputError("A recipe's `mix` cannot teach what is present: a box may hold all of it, or none.")
-        augmentation = augmentation.replace(mix=0.0)
     if recipe.early_size < 1 and (spec.taps or not spec.has_maps):
         raise InputError(f"{spec.name} works at one size only, so it cannot take the `early_size` of {recipe.name}.")
 
@@ -168,6 +163,6 @@ def _augmentation(epochs: int, images: int, named: bool) -> Augmentation:
         shift = min(max(epochs / 200, 1 / 32), 1 / 8)
         light = 0.15 if epochs > 5 else 0.0
         cutout = 0.3 if epochs > 30 else 0.0
-        return base.replace(shift=shift, light=light, cutout=cutout, mix=0.5 if epochs > 250 else 0.0)
+        return base.replace(shift=shift, light=light, cutout=cutout)
     # A reflected margin would show a mirror image, which may belong to another class.
     return base.replace(fill="border", whole_pixels=False, shift=0.08, zoom=0.1, rotate=8, light=0.3)

@@ -117,7 +117,7 @@ _TABLE = (
         name="sprint", epochs=9, largest_batch=1024, early_size=5 / 8, schedule=((0, 0.8), (1, 0)), bias_lr=0.5
     ),
     _FAST.replace(name="best", arch="nin-best", epochs=200, largest_batch=1024),
-    _FAST.replace(name="taught", images_seen=260_000, early_size=3 / 4, balance=False),
+    _FAST.replace(name="taught", images_seen=200_000, early_size=3 / 4, balance=False),
     _DETAIL,
     _FINETUNE,
     _FROZEN,

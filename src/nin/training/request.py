@@ -99,10 +99,12 @@ class Request:
             dimmest=dataset.tones.dimmest,
             backdrop=dataset.tones.backdrop,
         )
-        flip, lesson = self.flip, self.teacher.lesson(dataset) if self.teacher else None
-        if lesson:
+        flip, lesson = self.flip, None
+        if self.teacher:
+            lesson = self.teacher.lesson(dataset)
             dataset = replace(dataset, taught=lesson.images)
-            if flip is None and lesson.allows_mirrors and not (earlier or recipe.augmentation):
+            is_flip_open = flip is None and recipe.augmentation is None
+            if is_flip_open and lesson.allows_mirrors:
                 flip = True
         plan = Plan(
             card=card,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nin import kernels
-from nin.data.augment_batch import augment, mix
+from nin.data.augment_batch import augment
 from nin.models.model import Model
 from nin.training.distributed import Team
 from nin.training.feed import Batch
@@ -29,13 +29,10 @@ class Step:
     def __call__(self, batch: Batch) -> None:
         plan, count = self.plan, len(batch.labels)
         x = augment(self.model.prepare(batch.pixels), batch.draws, plan.augmentation, self.size)
-        targets = batch.labels
-        if plan.augmentation.mix:
-            x, targets = mix(x, batch.labels, len(plan.card.classes), batch.draws)
         autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
         with autocast, kernels.batch_share(self.team.share(plan.batch_size).start):
             logits = self.network(x).float()
-        loss = self.objective.loss(logits, targets)
+        loss = self.objective.loss(logits, batch.labels)
         self.network.zero_grad()
         (loss * (self.team.size / plan.batch_size)).backward()
         self.optimizer.step(batch.rates[0], batch.rates[1])

@@ -122,7 +122,7 @@ def train(
         if plan.batch_size < 2 * team.size:
             raise InputError(f"{team.size} processes need a --batch-size of at least {2 * team.size}.")
         trained = _carry_out(plan, dataset, request, team, run, reason)
-    if next_step := advice(plan, trained.history, data, run.folder):
+    if not dataset.name and (next_step := advice(plan, trained.history, data, run.folder)):
         log.info(next_step)
     return trained
 
@@ -148,12 +148,12 @@ def _carry_out(plan: Plan, dataset: Dataset, request: Request, team: Team, run: 
         job = Job(model, plan, dataset)
         if is_frozen:
             job = on_cells(job, team.device, bf16)
-        made = plan.describe(reason)
         solved = None
         if plan.card.architecture.attends:
             solved = solve_class_layer(job.model, job.dataset.splits["train"], plan.recipe.balance)
         history = fit(*job, team, run if team.leads else Run(None), start, bf16)
         model.network.zero_grad()
+        made = plan.describe(reason)
         if solved:
             made["Cross-validation"] = solved
             log.info(f"Cross-validation: {solved}")
