@@ -22,7 +22,8 @@ def run_demo(out: Path | None, device: str | None = None, epochs: int = _EPOCHS)
     """Train, evaluate on the sample's test images, and draw `maps.png`. Returns the evaluation and the run's folder."""
     folder = out or next(path for n in count(1) if not (path := Path("nin-demo" + f"-{n}" * (n > 1))).exists())
     data = replace(open_source(SAMPLE), classes=NAMED_SETS["fashion-mnist"].classes, name="fashion-mnist")
-    model = train(data, out=folder, epochs=epochs, device=device)
+    untested = replace(data, parts={"train": data.parts["train"]})  # or the test images would be scored twice
+    model = train(untested, out=folder, epochs=epochs, device=device)
     evaluation = model.evaluate(data)
 
     examples = evaluation.images.pixels(np.unique(evaluation.images.labels, return_index=True)[1])
