@@ -44,6 +44,10 @@ class Images:
             self, rows=self.rows[index], places=self.places[index], labels=self.labels[index], answers=answers
         )
 
+    def sample(self, count: int) -> "Images":
+        """A key is a hash, so the first by key are a fair sample, and always the same one."""
+        return self.take(np.argsort(self.fact("key"))[:count])
+
     def targets(self, index: np.ndarray) -> np.ndarray:
         return self.labels[index].astype(np.int64) if self.answers is None else self.answers[index]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nin.data.augment_spec import Augmentation
-from nin.models.spec import Architecture, Block, Head, Pool
+from nin.models.spec import LINEAR_CLASSES, Architecture, Block, Head, Pool
 from nin.models.table import ARCHITECTURES
 from nin.training.recipe import Init, Recipe
 from nin.training.recipes import RECIPES
@@ -54,7 +54,6 @@ _KERAS = Arm("Keras script", RECIPES["keras"])
 _ADAM = Recipe(
     name="adam", arch="nin", optimizer="adam", lr=0.003, batch_size=128, augmentation=Augmentation(), val=0.0
 )
-_CLASSES = Block(window=1, widths=("classes",), linear_output=True)
 
 
 def _small(kind: Literal["mlpconv", "unshared"]) -> Arm:
@@ -63,12 +62,14 @@ def _small(kind: Literal["mlpconv", "unshared"]) -> Arm:
         Block(kind=kind, window=3, widths=(16, 16))
     ]
     name = "shared" if kind == "mlpconv" else kind
-    return Arm(name, _ADAM.replace(epochs=10, lr=0.01), arch=Architecture(name=name, blocks=(*blocks, _CLASSES)))
+    return Arm(name, _ADAM.replace(epochs=10, lr=0.01), arch=Architecture(name=name, blocks=(*blocks, LINEAR_CLASSES)))
 
 
 def _one_feature(name: str, block: Block) -> Arm:
     """The layer has a single output, so the class can only be a threshold on that feature."""
-    return Arm(name, _ADAM.replace(epochs=40, lr=0.02), arch=Architecture(name=block.kind, blocks=(block, _CLASSES)))
+    return Arm(
+        name, _ADAM.replace(epochs=40, lr=0.02), arch=Architecture(name=block.kind, blocks=(block, LINEAR_CLASSES))
+    )
 
 
 EXPERIMENTS = {

@@ -103,9 +103,10 @@ def _images_to_choose_on(engine: Engine, listing: Listing) -> tuple[Images, Imag
     """Training images if the data has any, and its validation images: a split of their own, or those of the run."""
     card, split = engine.card, next(name for name in ("train", "val", "test") if name in listing.parts)
     dataset = load_split(listing, split, card)
-    known = dataset.with_classes(card.classes).splits[split]
     if "val" in listing.parts:
-        validation = load_split(listing, "val", card).with_classes(card.classes).splits["val"]
+        held = dataset if split == "val" else load_split(listing, "val", card)
+        validation = held.with_classes(card.classes).splits["val"]
     else:
+        known = dataset.with_classes(card.classes).splits[split]
         validation = known.take(np.isin(known.fact("key"), engine.seen.get("val", [])))
     return dataset.splits[split], validation

@@ -65,22 +65,26 @@ class _Judge:
 
     def __init__(self, exact: OnnxEngine, pixels: np.ndarray, validation: Images | None) -> None:
         self._task, self._pixels, self._truth = exact.card.task, pixels, _logits(exact, pixels)
-        self._validation = _spread(validation, _MOST_VALIDATION_IMAGES) if validation else None
+        self._validation = validation.sample(_MOST_VALIDATION_IMAGES) if validation else None
         self._accuracy_before = self._accuracy(exact)
 
     def is_close(self, engine: OnnxEngine) -> bool:
         """So close that the loss will be small on any images."""
-        logits = _logits(engine, self._pixels)
-        before, after = (_margins(one, self._truth, self._task) for one in (self._truth, logits))
-        allowed = max(_MOST_NOISE, _NOISE_PART * float(np.median(np.abs(before))))
-        return np.sqrt(np.square(after - before).mean()) <= allowed and self._keeps_accuracy(engine)
+        return self._keeps_margins(_logits(engine, self._pixels)) and self._keeps_accuracy(engine)
 
     def is_safe(self, engine: OnnxEngine) -> bool:
         """Close, or at least within the limit on the images at hand."""
-        if self.is_close(engine):
-            return True
-        before, after = (_decisions(one, self._task) for one in (self._truth, _logits(engine, self._pixels)))
-        return (before != after).any(1).mean() <= MOST_LOSS and self._keeps_accuracy(engine)
+        logits = _logits(engine, self._pixels)
+        return (self._keeps_margins(logits) or self._keeps_answers(logits)) and self._keeps_accuracy(engine)
+
+    def _keeps_margins(self, logits: np.ndarray) -> bool:
+        before, after = (_margins(one, self._truth, self._task) for one in (self._truth, logits))
+        allowed = max(_MOST_NOISE, _NOISE_PART * float(np.median(np.abs(before))))
+        return np.sqrt(np.square(after - before).mean()) <= allowed
+
+    def _keeps_answers(self, logits: np.ndarray) -> bool:
+        before, after = (_decisions(one, self._task) for one in (self._truth, logits))
+        return (before != after).any(1).mean() <= MOST_LOSS
 
     def _keeps_accuracy(self, engine: OnnxEngine) -> bool:
         return self._accuracy(engine) >= self._accuracy_before - MOST_LOSS
@@ -122,9 +126,4 @@ def _batches(pixels: np.ndarray, engine: OnnxEngine) -> list[np.ndarray]:
 
 def _sample(images: Images, card: Card) -> np.ndarray:
     count = min(max(_PIXELS // card.architecture.pixels, _FEWEST_IMAGES), _MOST_IMAGES)
-    return _spread(images, count).pixels(slice(None))
-
-
-def _spread(images: Images, count: int) -> Images:
-    """A key is a hash, so the first by key are a fair sample."""
-    return images.take(np.argsort(images.fact("key"))[:count])
+    return images.sample(count).pixels(slice(None))

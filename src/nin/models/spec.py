@@ -125,9 +125,7 @@ class Architecture(Record, frozen=True, kw_only=True):
     backbone: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.]+\Z")] | None = None  # a timm network before the first block
     taps: Annotated[tuple[Padding, ...], Meta(max_length=8)] = ()  # its inner layers to use, frozen, and not its last
     attends: bool = False  # with `taps`: each cell is weighted by the class token's attention, and carries that token
-    cell: Window | None = (
-        None  # with `attends`: so many pixels a side are enlarged to fill one of the backbone's patches
-    )
+    cell: Window | None = None  # with `attends`: so many pixels a side are enlarged to fill a patch
     input_dropout: Fraction = 0.0
     for_detail: bool = False  # images keep their pixels, up to as many as `size` has, and its recipe is `detail`
     # The input and the classes that it is built for when none are given.

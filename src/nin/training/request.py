@@ -104,7 +104,7 @@ class Request:
             lesson = self.teacher.lesson(dataset)
             dataset = replace(dataset, taught=lesson.images)
             is_flip_open = flip is None and recipe.augmentation is None
-            if is_flip_open and lesson.allows_mirrors:
+            if is_flip_open and self.teacher.allows_mirrors(lesson.newest):
                 flip = True
         plan = Plan(
             card=card,

@@ -37,7 +37,7 @@ def _unseen(images: Images | None, teacher: Engine) -> Images | None:
     if images is None:
         return None
     images = images.take(~were_trained_on(images, teacher.seen, read_sketches()))
-    return images.take(np.argsort(images.fact("key"))[:_MOST_IMAGES])
+    return images.sample(_MOST_IMAGES)
 
 
 def _accuracy(engine: Engine, logits: np.ndarray, images: Images, dataset: Dataset) -> str:

@@ -42,7 +42,7 @@ _MIRROR_AGREES, _MIRROR_AGREES_IN_A_CLASS = 0.85, 0.5
 class Lesson:
     images: Images  # the labelled ones and the others, with what the student is to answer
     fingerprint: str
-    allows_mirrors: bool
+    newest: Images  # the unlabelled ones if there are any, on which the teacher is tried in a mirror
 
 
 class Teacher:
@@ -63,7 +63,7 @@ class Teacher:
             parts.append(replace(others, answers=self._probabilities(others, dataset)))
         images = _joined(parts)
         fingerprint = xxhash.xxh3_64_hexdigest(self._fingerprint + images.fact("key").tobytes())
-        return Lesson(images, fingerprint, self._allows_mirrors(parts[-1]))
+        return Lesson(images, fingerprint, parts[-1])
 
     def _check_task(self, dataset: Dataset) -> None:
         card = self.classifier.card
@@ -118,9 +118,9 @@ class Teacher:
                 advance(1)
         return logits
 
-    def _allows_mirrors(self, images: Images) -> bool:
+    def allows_mirrors(self, images: Images) -> bool:
         """Whether the teacher answers alike in a mirror, in every class."""
-        sample = images.take(np.argsort(images.fact("key"))[:_MIRRORED]).pixels(slice(None))
+        sample = images.sample(_MIRRORED).pixels(slice(None))
         quick = self._quick(len(images))
         before, after = (
             np.array([p.label for p in quick.predict(list(pixels))]) for pixels in (sample, sample[:, :, ::-1])
@@ -146,7 +146,8 @@ def _new_images(unlabelled: Listing, dataset: Dataset) -> Images:
     if loaded.skipped:
         log.warning(describe_skipped(loaded.skipped))
     images = loaded.splits["train"]
-    copies = {split: np.isin(_looks(images), _looks(own)) for split, own in dataset.splits.items()}
+    looks = _looks(images)
+    copies = {split: np.isin(looks, _looks(own)) for split, own in dataset.splits.items()}
     if images.part.files and dataset.splits["train"].part.files:
         together = with_kin(replace(dataset, splits=dataset.splits | {"unlabelled": images})).splits
         for split in copies:
